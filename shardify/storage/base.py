@@ -1,0 +1,83 @@
+"""The one interface to local folders, S3 prefixes and Hub repositories."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+Check = Callable[[memoryview], None]
+"""Raises DamagedDataError for wrong bytes, which a remote store then fetches again."""
+
+
+@dataclass(frozen=True, order=True)
+class FileInfo:
+    path: str
+    size: int
+    modified: float | None = None
+    """Seconds since 1970, where the store's listing tells."""
+
+
+class Store(ABC):
+    """A tree of files, named by relative paths with `/`.
+
+    A store may be shared by threads, pickled, and used after a fork. Every failure is a
+    ShardifyError, raised in bounded time.
+    """
+
+    url: str
+    """The root, as `open_store` takes it. It holds no secret."""
+    remote: bool = True
+    """Whether reads have enough latency to be worth keeping many in flight."""
+
+    def locate(self, path: str) -> str:
+        """The file's full path or URL."""
+        return f"{self.url}/{path}" if path else self.url
+
+    @abstractmethod
+    def list_files(self, folder: str = "") -> list[FileInfo]:
+        """Every file below `folder`, sorted; none if the folder does not exist."""
+
+    @abstractmethod
+    def read(self, path: str, check: Check | None = None) -> bytes:
+        """A whole small file."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, out: memoryview, check: Check | None = None) -> None:
+        """Fill `out` from `offset` on. A file that ends too soon is a DamagedDataError."""
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO:
+        """A seekable stream that is fast when read in order, in bounded memory."""
+
+    @abstractmethod
+    def create(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """Write a file in order. It appears whole if the block ends well, else not at all.
+
+        Files appear in the order in which their blocks ended, at the latest on `flush`.
+        """
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.create(path) as file:
+            file.write(data)
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file if it is there, at the latest on `flush`."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Make all finished writes and deletions visible and durable."""
+
+    @abstractmethod
+    def lock(self, path: str) -> AbstractContextManager[None]:
+        """Hold the file `path` as a lock, or raise BusyError. A dead holder's lock is taken over.
+
+        The file is removed on release.
+        """
+
+    def free_bytes(self) -> int | None:
+        """The room left, where there is a limit."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of files and connections. The store stays usable."""

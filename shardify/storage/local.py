@@ -1,0 +1,138 @@
+"""A folder on a local or network file system."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from shardify.storage.base import Check, FileInfo, Store
+from shardify.storage.errors import BusyError, DamagedDataError, MissingFileError, StorageError
+
+PARTIAL_SUFFIX = ".partial"
+"""Ends the name of a file that is being written, or whose writer was killed."""
+
+
+class LocalStore(Store):
+    remote = False
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self.url = str(self.root)
+
+    def list_files(self, folder: str = "") -> list[FileInfo]:
+        with self._explained(folder, "list"):
+            if not (self.root / folder).is_dir():
+                return []
+            return sorted(self._walk(folder, frozenset()))
+
+    def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[FileInfo]:
+        real = (self.root / folder).resolve()
+        if real in ancestors:  # a link to a parent
+            return
+        # Another job may remove its files while we look.
+        with suppress(FileNotFoundError), os.scandir(real) as entries:
+            for entry in entries:
+                path = f"{folder}/{entry.name}" if folder else entry.name
+                if entry.is_dir():
+                    if entry.name != "lost+found":
+                        yield from self._walk(path, ancestors | {real})
+                    continue
+                with suppress(FileNotFoundError):
+                    # A broken link is listed, so that reading it names it.
+                    stat = entry.stat(follow_symlinks=entry.is_file())
+                    yield FileInfo(path, stat.st_size, stat.st_mtime)
+
+    def read(self, path: str, check: Check | None = None) -> bytes:
+        with self._explained(path, "read"):
+            data = (self.root / path).read_bytes()
+        if check:
+            check(memoryview(data))
+        return data
+
+    def read_into(self, path: str, offset: int, out: memoryview, check: Check | None = None) -> None:
+        with self._explained(path, "read"):
+            descriptor = os.open(self.locate(path), os.O_RDONLY)
+            try:
+                filled = 0
+                while filled < len(out):
+                    count = os.preadv(descriptor, [out[filled:]], offset + filled)
+                    if not count:
+                        raise DamagedDataError(
+                            f"{self.locate(path)} is cut short: it ends before byte "
+                            f"{offset + len(out):,}."
+                        )
+                    filled += count
+            finally:
+                os.close(descriptor)
+        if check:
+            check(out)
+
+    def open(self, path: str) -> BinaryIO:
+        with self._explained(path, "read"):
+            return (self.root / path).open("rb")
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        target = self.root / path
+        partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+        with self._explained(path, "write"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+            for folder in Path(path).parents:
+                _sync_folder(self.root / folder)
+
+    def delete(self, path: str) -> None:
+        with self._explained(path, "remove"):
+            (self.root / path).unlink(missing_ok=True)
+        with suppress(OSError):  # folders go with their last file, as in an object store
+            for folder in Path(path).parents[:-1]:
+                (self.root / folder).rmdir()
+
+    @contextmanager
+    def lock(self, path: str) -> Iterator[None]:
+        import filelock
+
+        lock = filelock.FileLock(self.root / path, blocking=False)
+        with self._explained(path, "write"):
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise BusyError(f"A running job holds {self.locate(path)}.") from None
+        try:
+            yield
+        finally:
+            self.delete(path)
+            lock.release()
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(p for p in (self.root, *self.root.parents) if p.exists())).free
+
+    @contextmanager
+    def _explained(self, path: str, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise MissingFileError(f"{self.locate(path)} does not exist.") from None
+            raise StorageError(
+                f"Cannot {action} {self.locate(path)}: {error.strerror or error}. "
+                "Check the path, its permissions and the free space, then try again."
+            ) from error
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
