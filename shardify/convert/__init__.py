@@ -1,0 +1,1 @@
+"""Converting: plan, encode, pack, resume."""

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from shardify.storage.errors import DamagedDataError
+
 Check = Callable[[memoryview], None]
 """Raises DamagedDataError for wrong bytes, which a remote store then fetches again."""
 
@@ -34,6 +36,9 @@ class Store(ABC):
         """The file's full path or URL."""
         return f"{self.url}/{path}" if path else self.url
 
+    def cut_short(self, path: str, end: int) -> DamagedDataError:
+        return DamagedDataError(f"{self.locate(path)} is cut short: it ends before byte {end:,}.")
+
     @abstractmethod
     def list_files(self, folder: str = "") -> list[FileInfo]:
         """Every file below `folder`, sorted; none if the folder does not exist."""
@@ -43,7 +48,9 @@ class Store(ABC):
         """A whole small file."""
 
     @abstractmethod
-    def read_into(self, path: str, offset: int, out: memoryview, check: Check | None = None) -> None:
+    def read_into(
+        self, path: str, offset: int, out: memoryview, check: Check | None = None
+    ) -> None:
         """Fill `out` from `offset` on. A file that ends too soon is a DamagedDataError."""
 
     @abstractmethod
@@ -78,6 +85,3 @@ class Store(ABC):
     def free_bytes(self) -> int | None:
         """The room left, where there is a limit."""
         return None
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of files and connections. The store stays usable."""

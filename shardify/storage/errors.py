@@ -1,5 +1,8 @@
 """The expected failures. Each message names the place, the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ShardifyError(Exception):
     """A failure that the user can mend; the command line prints it without a traceback."""
@@ -23,3 +26,15 @@ class BusyError(StorageError):
 
 class DamagedDataError(ShardifyError):
     """Stored bytes are cut short or fail their checksum."""
+
+
+@contextmanager
+def staging(place: str) -> Iterator[None]:
+    """Around the local copy of a file that is to be uploaded."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot stage {place} in the scratch folder: {error.strerror or error}. "
+            "Free some space, or choose another folder with --scratch or TMPDIR."
+        ) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shardify.storage.base import Check, FileInfo, Store
-from shardify.storage.errors import BusyError, DamagedDataError, MissingFileError, StorageError
+from shardify.storage.errors import BusyError, MissingFileError, StorageError
 
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a file that is being written, or whose writer was killed."""
@@ -52,7 +52,9 @@ class LocalStore(Store):
             check(memoryview(data))
         return data
 
-    def read_into(self, path: str, offset: int, out: memoryview, check: Check | None = None) -> None:
+    def read_into(
+        self, path: str, offset: int, out: memoryview, check: Check | None = None
+    ) -> None:
         with self._explained(path, "read"):
             descriptor = os.open(self.locate(path), os.O_RDONLY)
             try:
@@ -60,10 +62,7 @@ class LocalStore(Store):
                 while filled < len(out):
                     count = os.preadv(descriptor, [out[filled:]], offset + filled)
                     if not count:
-                        raise DamagedDataError(
-                            f"{self.locate(path)} is cut short: it ends before byte "
-                            f"{offset + len(out):,}."
-                        )
+                        raise self.cut_short(path, offset + len(out))
                     filled += count
             finally:
                 os.close(descriptor)
@@ -115,7 +114,9 @@ class LocalStore(Store):
             lock.release()
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(p for p in (self.root, *self.root.parents) if p.exists())).free
+        return shutil.disk_usage(
+            next(p for p in (self.root, *self.root.parents) if p.exists())
+        ).free
 
     @contextmanager
     def _explained(self, path: str, action: str) -> Iterator[None]:

@@ -1,6 +1,8 @@
-"""Settings files that users type."""
+"""Settings as users type them: YAML files, sizes, and the default worker count."""
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +15,8 @@ T = TypeVar("T")
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a YAML file; an empty file is an empty mapping."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -33,3 +36,24 @@ def parse_settings(settings: object, kind: type[T], place: str) -> T:
         return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:
         raise SettingError(f"{place}: {error}. Correct or remove that setting.") from None
+
+
+def parse_size(size: float | str, name: str) -> int:
+    """Bytes, from a number or from text such as `500MB`, `1.5 GB` or `2GiB`."""
+    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    with suppress(ValueError, OverflowError):
+        if match:
+            unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+            if (count := round(float(match[1]) * unit)) > 0:
+                return count
+    raise SettingError(f"{name} {size} is not a size. Write it like 500MB, 1.5GB or 2GiB.")
+
+
+def format_size(size: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(round(size))
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

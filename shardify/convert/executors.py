@@ -1,0 +1,109 @@
+"""Running groups: on this machine's cores, or on a Ray cluster."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+
+from shardify.convert.group import Crew
+from shardify.convert.options import Options
+from shardify.convert.plan import GroupPlan
+from shardify.convert.progress import Progress
+from shardify.storage import SettingError, StorageError
+from shardify.storage.settings import format_size
+
+Task = Callable[[GroupPlan, Crew], object]
+
+MAX_LANES = 16
+RAY_TASK_CORES = 4
+
+
+@contextmanager
+def hire_crew(
+    workers: int, lanes: int = 1, advance: Callable[[int], None] = lambda _: None
+) -> Iterator[Crew]:
+    """Threads suffice: inflating, decoding, deflating and hashing all release the GIL."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(workers, "shardify-encode") as pool:
+        try:
+            yield Crew(pool, min(workers, 2 * -(-workers // lanes)), stop, advance)
+        finally:
+            stop.set()
+
+
+def run_locally(
+    task: Task, plans: Sequence[GroupPlan], options: Options, progress: Progress
+) -> None:
+    """Several groups at once, since reading an archive and writing a shard are serial."""
+    lanes = min(len(plans), options.threads, MAX_LANES, _groups_that_fit_scratch(plans, options))
+
+    def run(plan: GroupPlan, crew: Crew) -> None:
+        with progress.part(plan.estimated_bytes) as advance:
+            task(plan, Crew(crew.pool, crew.threads, crew.stop, advance))
+
+    with hire_crew(options.threads, lanes) as crew, ThreadPoolExecutor(lanes) as runners:
+        largest_first = sorted(plans, key=lambda plan: -plan.estimated_bytes)
+        try:
+            for future in as_completed([runners.submit(run, plan, crew) for plan in largest_first]):
+                future.result()
+        finally:
+            crew.stop.set()
+            runners.shutdown(cancel_futures=True)
+
+
+def run_on_ray(
+    task: Task, plans: Sequence[GroupPlan], options: Options, progress: Progress
+) -> None:
+    """One Ray task for each group. Ray runs it again if its worker or node dies."""
+    try:
+        import ray
+    except ImportError:
+        raise SettingError('--executor ray needs Ray: pip install "shardify[ray]"') from None
+    if not ray.is_initialized():
+        ray.init(log_to_driver=False)
+    largest_node = max(int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["Alive"])
+    cores = options.workers or min(RAY_TASK_CORES, largest_node or RAY_TASK_CORES)
+    if 0 < largest_node < cores:
+        raise SettingError(
+            f"--workers {cores}: no Ray node has over {largest_node} CPUs. Lower it."
+        )
+
+    def run(shared_task: Task, plan: GroupPlan) -> None:
+        _groups_that_fit_scratch([plan], options)
+        with hire_crew(cores) as crew:
+            shared_task(plan, crew)
+
+    remote, shared = ray.remote(num_cpus=cores)(run), ray.put(task)
+    running = {remote.remote(shared, plan): plan for plan in plans}
+    try:
+        while running:
+            (done,), _ = ray.wait(list(running))
+            with progress.part(size := running.pop(done).estimated_bytes) as advance:
+                ray.get(done)
+                advance(size)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        raise StorageError(f"Ray gave up on a group: {error} Run the command again.") from None
+    finally:
+        for reference in running:
+            ray.cancel(reference, force=True)
+
+
+def _groups_that_fit_scratch(plans: Sequence[GroupPlan], options: Options) -> int:
+    folder = options.scratch or tempfile.gettempdir()
+    needed = max(scene.scratch_bytes for plan in plans for scene in plan.scenes)
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise SettingError(
+            f"--scratch {folder}: {error.strerror}. Give a folder that exists."
+        ) from None
+    if needed > free:
+        raise StorageError(
+            f"The scratch folder {folder} has {format_size(free)} free, and one scene's archives "
+            f"need about {format_size(needed)}. Choose a larger one with --scratch."
+        )
+    return free // max(1, needed)

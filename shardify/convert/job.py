@@ -1,0 +1,57 @@
+"""A planned conversion and its destination: what every stage of the work needs."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+
+from shardify.convert.executors import Task, run_locally, run_on_ray
+from shardify.convert.ledger import Identity, Ledger, refusal
+from shardify.convert.options import Options
+from shardify.convert.plan import GroupPlan
+from shardify.convert.progress import Progress
+from shardify.format.manifest import GroupInfo
+from shardify.sources import Source
+from shardify.storage import FileInfo, StorageError, Store
+from shardify.storage.settings import format_size
+
+
+class Job:
+    def __init__(
+        self, source: Source, store: Store, plans: list[GroupPlan], options: Options, shown: bool
+    ) -> None:
+        self.source, self.store, self.plans, self.options = source, store, plans, options
+        self.ledger = Ledger(store)
+        part, parts = options.part_numbers
+        self.own_plans = plans[part::parts]
+        self.plan_of_scene = {name: plan for plan in plans for name in plan.scene_names}
+        splits = {name: plan.split for name, plan in self.plan_of_scene.items()}
+        self.identity = Identity(
+            source.name, options.encoding, options.shard_bytes, options.wanted_fields, splits
+        )
+        self._shown = shown
+
+    def files(self) -> dict[str, FileInfo]:
+        return {file.path: file for file in self.store.list_files()}
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self.ledger.held(*self.options.part_numbers)
+
+    def execute(self, task: Task, plans: Sequence[GroupPlan]) -> None:
+        if plans:
+            run = run_on_ray if self.options.executor == "ray" else run_locally
+            total = sum(plan.estimated_bytes for plan in plans)
+            with Progress("Converting", total, shown=self._shown) as progress:
+                run(task, plans, self.options, progress)
+
+    def check_room(self, needed: int) -> None:
+        free = self.store.free_bytes()
+        if free is not None and free < needed:
+            raise StorageError(
+                f"{self.store.url} has {format_size(free)} free, and the shards need about "
+                f"{format_size(needed)}. Free some space, choose another destination, or store "
+                "less with --fields, --arrays zstd or --max-side."
+            )
+
+    def check_still_there(self, groups: Iterable[GroupInfo]) -> None:
+        for scene in (scene for group in groups for scene in group.scenes):
+            if scene.name not in self.plan_of_scene:
+                raise refusal(self.store, "other data", f"{scene.name} is no longer in the source")

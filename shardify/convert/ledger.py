@@ -1,0 +1,168 @@
+"""What an unfinished job keeps in its destination, so that it can go on and harm nothing."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from shardify.convert.group import GroupResult
+from shardify.convert.plan import GroupPlan
+from shardify.format import Manifest
+from shardify.format.manifest import MANIFEST, Encoding
+from shardify.sources import Scene
+from shardify.sources.files import is_clutter
+from shardify.storage import PARTIAL_SUFFIX, BusyError, MissingFileError, ShardifyError, Store
+
+FOLDER = ".unfinished"
+JOB = f"{FOLDER}/job.json"
+_OUR_FILE = re.compile(
+    rf"(\w+/\d{{5}}/(\d+/)?[\w-]+\.(tar|idx)|meshes/\w\w/\w+\.mesh|{MANIFEST})"
+    rf"(\.\w+{PARTIAL_SUFFIX})?"
+)
+_LOCK = re.compile(rf"{FOLDER}/part-\d+-of-(\d+)\.lock")
+
+
+class DestinationError(ShardifyError):
+    """The destination holds something that this job must not touch."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What makes two runs the same job."""
+
+    source: str
+    encoding: Encoding
+    shard_size: int
+    fields: tuple[str, ...]
+    scenes: dict[str, str]
+    """The split of each."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Identity":
+        scenes = {s.name: group.split for group in manifest.groups for s in group.scenes}
+        return cls(manifest.source, manifest.encoding, manifest.shard_size, manifest.fields, scenes)
+
+    def differences(self, now: "Identity") -> list[str]:
+        """Scenes that are gone do not count: deleting a bad scene is a way to mend it."""
+        before, after = (
+            {"source": i.source, "shard_size": i.shard_size} | msgspec.structs.asdict(i.encoding)
+            for i in (self, now)
+        )
+        found = [
+            f"--{key.replace('_', '-')} was {before[key]}, now {after[key]}"
+            for key in before
+            if before[key] != after[key]
+        ]
+        for name, split in now.scenes.items():
+            if name not in self.scenes:
+                return [*found, f"the scene {name} is new"]
+            if self.scenes[name] != split:
+                return [*found, f"{name} was in {self.scenes[name]}, now in {split}"]
+        return found
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A finished group."""
+
+    result: GroupResult
+    stamps: dict[str, str]
+
+
+def stamp(scene: Scene) -> str:
+    """Changes when the scene's files may have."""
+    facts = [(file.path.rpartition("/")[2], file.size, file.modified) for file in scene.files]
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+
+
+def refusal(store: Store, what: str, reason: str) -> DestinationError:
+    return DestinationError(
+        f"{store.url} holds {what}: {reason}. Nothing was changed. Use the same source and "
+        "options as before, or choose another destination, or delete this one."
+    )
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def check_vacant(self, paths: Iterable[str]) -> None:
+        """Refuse a folder with other files in it, unless a job of ours has begun there."""
+        others = [path for path in paths if not is_clutter(path)]
+        if others and not (self._read(JOB) or self._read(MANIFEST)):
+            raise DestinationError(
+                f"{self.store.url} is not empty: it holds {others[0]}. Nothing was changed. "
+                "Choose a new or an empty destination."
+            )
+
+    @contextmanager
+    def held(self, part: int, parts: int) -> Iterator[None]:
+        """Exclude every job but the other parts of the same N."""
+        try:
+            with self.store.lock(f"{FOLDER}/part-{part + 1}-of-{parts}.lock"):
+                for file in self.store.list_files(FOLDER):
+                    if (match := _LOCK.fullmatch(file.path)) and int(match[1]) != parts:
+                        with self.store.lock(file.path):
+                            pass
+                yield
+        except BusyError as error:
+            raise BusyError(
+                f"Another job is converting to {self.store.url}. {error} "
+                "Wait for it to end, or choose another destination."
+            ) from None
+
+    def begin(self, identity: Identity) -> None:
+        if stored := self._read(JOB):
+            earlier = msgspec.json.decode(stored, type=Identity)
+            differences = earlier.differences(identity)
+            if earlier.fields != identity.fields:
+                differences.append(f"--fields was {','.join(earlier.fields)}")
+            if differences:
+                raise refusal(self.store, "another unfinished job", "; ".join(differences))
+        else:
+            self.store.write(JOB, msgspec.json.encode(identity))
+            self.store.flush()
+
+    def record(self, plan: GroupPlan, result: GroupResult) -> None:
+        record = Record(result, {scene.name: stamp(scene) for scene in plan.scenes})
+        self.store.write(self._record_path(plan.name), msgspec.json.encode(record))
+
+    def forget(self, group: str) -> None:
+        self.store.delete(self._record_path(group))
+
+    def records(self) -> dict[str, Record]:
+        paths = [
+            f.path for f in self.store.list_files(f"{FOLDER}/groups") if f.path.endswith(".json")
+        ]
+        stored = [data for path in paths if (data := self._read(path))]
+        records = [msgspec.json.decode(data, type=Record) for data in stored]
+        return {record.result.name: record for record in records}
+
+    def remove_leftovers(self, folder: str, keep: set[str]) -> None:
+        """Delete what earlier attempts of this job wrote below `folder`."""
+        for file in self.store.list_files(folder):
+            if file.path not in keep and _OUR_FILE.fullmatch(file.path):
+                self.store.delete(file.path)
+
+    def end(self) -> None:
+        """Forget the job. The locks of live parts go when those parts do."""
+        for file in self.store.list_files(FOLDER):
+            if not _LOCK.fullmatch(file.path):
+                self.store.delete(file.path)
+                continue
+            try:
+                with self.store.lock(file.path):
+                    pass
+            except BusyError:
+                pass
+        self.store.flush()
+
+    def _read(self, path: str) -> bytes | None:
+        try:
+            return self.store.read(path)
+        except MissingFileError:
+            return None
+
+    @staticmethod
+    def _record_path(group: str) -> str:
+        return f"{FOLDER}/groups/{group.replace('/', '-')}.json"

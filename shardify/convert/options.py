@@ -1,0 +1,95 @@
+"""A conversion's options, from the command line, Python or a YAML file."""
+
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from shardify.format.fields import BASE_FIELDS, FIELDS
+from shardify.format.manifest import Encoding
+from shardify.storage import Location, SettingError, parse_settings, read_yaml
+from shardify.storage.settings import available_cores, parse_size
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    source: str | None = None
+    fields: str | tuple[str, ...] | None = None
+    scenes: str | tuple[str, ...] = ()
+    shard_size: int | float | str = "1GB"
+    workers: Positive | None = None
+    png: Literal["fast", "keep"] = "fast"
+    arrays: Literal["npy", "zstd"] = "npy"
+    normals: Literal["source", "float16"] = "source"
+    max_side: Positive | None = None
+    split: str | tuple[float, ...] | None = None
+    split_seed: int = 42
+    only_split: str | None = None
+    skip_bad: bool = False
+    dry_run: bool = False
+    part: str | None = None
+    executor: Literal["local", "ray"] = "local"
+    scratch: str | None = None
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.png, self.arrays, self.normals, self.max_side)
+
+    @property
+    def shard_bytes(self) -> int:
+        return parse_size(self.shard_size, "--shard-size")
+
+    @property
+    def threads(self) -> int:
+        return self.workers or available_cores()
+
+    @property
+    def wanted_fields(self) -> tuple[str, ...]:
+        if self.fields is None:
+            return FIELDS
+        names = (
+            self.fields.replace(",", " ").split() if isinstance(self.fields, str) else self.fields
+        )
+        for name in names:
+            if name not in FIELDS:
+                raise SettingError(
+                    f"--fields: {name!r} is unknown. Choose from {', '.join(FIELDS)}."
+                )
+        return tuple(field for field in FIELDS if field in (*BASE_FIELDS, *names))
+
+    @property
+    def part_numbers(self) -> tuple[int, int]:
+        """(K, N), with K counted from 0."""
+        match = re.fullmatch(r"(\d+)/(\d+)", self.part or "0/1")
+        if not match or int(match[1]) > int(match[2]) or int(match[2]) == 0:
+            raise SettingError(f"--part {self.part} is not K/N with K from 1 to N, such as 3/8.")
+        # K = 0 is K = N, so that job arrays may count from 0 or from 1.
+        return (int(match[1]) - 1) % int(match[2]), int(match[2])
+
+    def selects(self, *names: str) -> bool:
+        globs = (self.scenes,) if isinstance(self.scenes, str) else self.scenes
+        return not globs or any(n == g or fnmatchcase(n, g) for n in names for g in globs)
+
+
+def load_options(config: Location | None, given: Mapping[str, Any]) -> Options:
+    """Those `given` and not None override those in the file `config`."""
+    from_file = {
+        str(k).replace("-", "_"): v for k, v in (read_yaml(config) if config else {}).items()
+    }
+    parse_settings(from_file, Options, str(config))
+    overrides = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in given.items()
+        if value is not None
+    }
+    options = parse_settings(from_file | overrides, Options, "Options")
+    _ = options.shard_bytes, options.wanted_fields, options.part_numbers  # refuse bad ones now
+    if options.png == "keep" and options.max_side:
+        raise SettingError(
+            "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."
+        )
+    return options

@@ -1,0 +1,126 @@
+"""A finished destination: see that it is this job's, and rebuild the files that it has lost."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shardify.convert import ledger
+from shardify.convert.executors import hire_crew
+from shardify.convert.group import Crew, GroupConverter
+from shardify.convert.job import Job
+from shardify.convert.ledger import Identity, refusal
+from shardify.convert.options import Options
+from shardify.convert.plan import GroupPlan
+from shardify.convert.recheck import check_unchanged, discard
+from shardify.format import Manifest
+from shardify.format.fields import members_of
+from shardify.format.manifest import MANIFEST, GroupInfo
+from shardify.sources import Source
+from shardify.storage import FileInfo, Store
+
+
+def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
+    """Returns whether anything was rebuilt."""
+    _check_same_job(job, manifest)
+    part, parts = job.options.part_numbers
+    plans = [(group, _plan_of(job, group)) for group in manifest.groups[part::parts]]
+    _check_same_data(
+        job, [(g, plan) for g, plan in plans if g.index.path in files], files[MANIFEST]
+    )
+
+    missing = [file for file in manifest.files() if file.path not in files]
+    digests = {file.path: file.sha256 for file in missing}
+    lost_mesh = any(mesh.path in digests for mesh in manifest.meshes)
+    damaged = [
+        plan
+        for group, plan in plans
+        if lost_mesh or any(file.path in digests for file in (*group.shards, group.index))
+    ]
+    if damaged or any(path.startswith(f"{ledger.FOLDER}/") for path in files):
+        with job.locked():
+            named = {file.path for file in manifest.files()}
+            for plan in damaged:
+                job.ledger.remove_leftovers(plan.name, keep=named)
+            job.check_room(sum(file.size for file in missing))
+            job.execute(partial(_rebuild, job.source, job.store, job.options, digests), damaged)
+            job.ledger.end()
+    if parts == 1 and (lost := digests.keys() - job.files().keys()):
+        raise refusal(job.store, "other data", f"the source no longer gives {min(lost)}")
+    return bool(damaged)
+
+
+def _plan_of(job: Job, group: GroupInfo) -> GroupPlan:
+    """The group as it was stored, which skipped or mended scenes cannot shift."""
+    plans = [job.plan_of_scene[info.name] for info in group.scenes]
+    scenes = tuple(
+        plan.scenes[plan.scene_names.index(info.name)]
+        for plan, info in zip(plans, group.scenes, strict=True)
+    )
+    size = sum(shard.size for shard in group.shards)
+    return dataclasses.replace(plans[0], name=group.name, scenes=scenes, estimated_bytes=size)
+
+
+def _check_same_job(job: Job, manifest: Manifest) -> None:
+    converted = {n: split for n, split in job.identity.scenes.items() if n not in manifest.skipped}
+    now = msgspec.structs.replace(job.identity, scenes=converted)
+    if differences := Identity.of(manifest).differences(now):
+        raise refusal(job.store, "another dataset", "; ".join(differences))
+    job.check_still_there(manifest.groups)
+    for group in manifest.groups:
+        for scene in group.scenes:
+            fields = job.plan_of_scene[scene.name].fields
+            if members_of(fields, packed=job.options.arrays == "zstd") != list(group.members):
+                reason = f"the fields of {scene.name} were {scene.fields}, now {fields}"
+                raise refusal(job.store, "another dataset", reason)
+
+
+def _check_same_data(
+    job: Job, plans: list[tuple[GroupInfo, GroupPlan]], manifest: FileInfo
+) -> None:
+    """The manifest holds no file times, so compare the scenes that are newer than it, or one."""
+    scenes = [scene for _, plan in plans for scene in plan.scenes]
+    written = manifest.modified or math.inf
+    suspects = {s.name for s in scenes if any((file.modified or 0) > written for file in s.files)}
+    if scenes and not suspects:
+        suspects = {min(scenes, key=lambda scene: sum(file.size for file in scene.files)).name}
+    with hire_crew(job.options.threads) as crew:
+        for group, plan in plans:
+            if suspects.intersection(plan.scene_names):
+                check_unchanged(job, plan, crew, group, suspects)
+
+
+def _rebuild(
+    source: Source,
+    store: Store,
+    options: Options,
+    digests: dict[str, str],
+    plan: GroupPlan,
+    crew: Crew,
+) -> None:
+    @contextmanager
+    def create(path: str) -> Iterator[Any]:
+        """Write only the missing files, and only with their old bytes."""
+        with store.create(path) if path in digests else discard() as file:
+            hashing = _Hashing(file)
+            yield hashing
+            if path in digests and hashing.digest.hexdigest() != digests[path]:
+                reason = f"the source, or a library, no longer gives the bytes of {path}"
+                raise refusal(store, "other data", reason)
+
+    GroupConverter(source, plan, options, crew, create).run()
+    store.flush()
+
+
+class _Hashing:
+    def __init__(self, file: Any) -> None:
+        self._file, self.digest = file, hashlib.sha256()
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self.digest.update(data)

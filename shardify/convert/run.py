@@ -1,0 +1,177 @@
+"""A conversion from start to finish, wherever an earlier run left it."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from shardify.convert import recheck
+from shardify.convert.executors import hire_crew
+from shardify.convert.group import Crew, GroupConverter, GroupResult
+from shardify.convert.job import Job
+from shardify.convert.ledger import Ledger, Record, stamp
+from shardify.convert.options import Options, load_options
+from shardify.convert.plan import GroupPlan, plan_groups
+from shardify.convert.revisit import revisit
+from shardify.format import Manifest
+from shardify.format.dataset import read_manifest
+from shardify.format.fields import FIELDS
+from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest
+from shardify.sources import Source, SourceError, open_source
+from shardify.storage import FileInfo, Location, Store, open_store
+
+log = logging.getLogger("shardify")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["planned", "converted", "part done", "unchanged", "rebuilt"]
+    groups: Sequence[GroupPlan] = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)
+
+
+def convert(
+    source: Location | Source,
+    dest: Location,
+    /,
+    *,
+    config: Location | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Outcome:
+    """Convert a release, or a `Source` of your own, into shards at `dest`.
+
+    The options are those of `shardify convert`, with `_` for `-`. Run again, it finishes what an
+    earlier run left undone.
+    """
+    settings = load_options(config, options)
+    opened = source if isinstance(source, Source) else open_source(source, settings.source)
+    plans = plan_groups(opened, settings)
+    if settings.dry_run:
+        return Outcome("planned", plans)
+    store = open_store(dest, writable=True, scratch=settings.scratch)
+    try:
+        return _complete(Job(opened, store, plans, settings, progress))
+    finally:
+        store.flush()
+
+
+def _complete(job: Job) -> Outcome:
+    files = job.files()
+    if MANIFEST in files:
+        manifest = read_manifest(job.store)
+        return Outcome(
+            "rebuilt" if revisit(job, manifest, files) else "unchanged", job.plans, manifest
+        )
+    job.ledger.check_vacant(files)
+    with job.locked():
+        if MANIFEST in job.files():  # another part has just finished
+            return Outcome("unchanged", job.plans, read_manifest(job.store))
+        job.ledger.begin(job.identity)
+        todo = _undone(job, files)
+        for plan in todo:
+            job.ledger.forget(plan.name)
+            job.ledger.remove_leftovers(plan.name, keep=set())
+        job.check_room(sum(plan.estimated_bytes for plan in todo))
+        job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
+        return _finish(job)
+
+
+def _undone(job: Job, files: dict[str, FileInfo]) -> list[GroupPlan]:
+    records = job.ledger.records()
+    job.check_still_there(r.result.info for r in records.values() if r.result.info)
+    with hire_crew(job.options.threads) as crew:
+        return [p for p in job.own_plans if not _is_done(job, p, records.get(p.name), files, crew)]
+
+
+def _is_done(
+    job: Job, plan: GroupPlan, record: Record | None, files: dict[str, FileInfo], crew: Crew
+) -> bool:
+    if record is None or record.result.planned != plan.scene_names:
+        return False
+    result = record.result
+    if result.info:
+        stored = (*result.info.shards, result.info.index, *result.meshes)
+        if any(file.path not in files or files[file.path].size != file.size for file in stored):
+            return False
+        touched = {s.name for s in plan.scenes if stamp(s) != record.stamps[s.name]}
+        if suspects := touched - result.bad.keys():
+            recheck.check_unchanged(job, plan, crew, result.info, suspects)
+    return not recheck.any_mended(job, plan, crew, result.bad)
+
+
+def _finish(job: Job) -> Outcome:
+    job.store.flush()
+    records = job.ledger.records()
+    results = [
+        records[plan.name].result
+        for plan in job.plans
+        if plan.name in records and records[plan.name].result.planned == plan.scene_names
+    ]
+    complete = len(results) == len(job.plans)
+    if not complete and MANIFEST in job.files():  # another part finished and cleared up
+        job.ledger.end()
+        return Outcome("converted", job.plans, read_manifest(job.store))
+    own = {plan.name for plan in job.own_plans}
+    bad = {n: why for r in results if complete or r.name in own for n, why in r.bad.items()}
+    if bad and (not job.options.skip_bad or (complete and not any(r.info for r in results))):
+        raise _bad_scenes(bad, len(job.plan_of_scene))
+    if not complete:
+        return Outcome("part done", job.plans)
+
+    manifest = _manifest(job, results, bad)
+    job.ledger.remove_leftovers("", keep={MANIFEST, *(file.path for file in manifest.files())})
+    job.store.flush()
+    job.store.write(MANIFEST, encode_manifest(manifest))
+    job.store.flush()
+    job.ledger.end()
+    _report_gaps(results)
+    return Outcome("converted", job.plans, read_manifest(job.store))
+
+
+def _manifest(job: Job, results: Sequence[GroupResult], bad: dict[str, str]) -> Manifest:
+    groups = tuple(result.info for result in results if result.info)
+    fields = {field for group in groups for scene in group.scenes for field in scene.fields}
+    meshes = {mesh.name: mesh for result in results for mesh in result.meshes}
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        source=job.source.name,
+        credit=job.source.credit,
+        conventions=job.source.conventions,
+        encoding=job.options.encoding,
+        shard_size=job.options.shard_bytes,
+        fields=tuple(field for field in FIELDS if field in fields),
+        splits=dict(Counter(group.split for group in groups for _ in group.scenes)),
+        groups=groups,
+        meshes=tuple(meshes[name] for name in sorted(meshes)),
+        skipped=dict(sorted(bad.items())),
+    )
+
+
+def _convert_group(
+    source: Source, store: Store, options: Options, plan: GroupPlan, crew: Crew
+) -> None:
+    result = GroupConverter(source, plan, options, crew, store.create).run()
+    Ledger(store).record(plan, result)
+    if options.executor == "ray":
+        store.flush()
+
+
+def _bad_scenes(bad: dict[str, str], total: int) -> SourceError:
+    lines = "".join(f"\n  {name}: {cause}" for name, cause in sorted(bad.items()))
+    return SourceError(
+        f"{len(bad)} of {total} scenes cannot be converted, so no manifest was written:{lines}\n"
+        "Mend or download those files and run the same command again, which keeps the finished "
+        "work; or add --skip-bad to go on without them."
+    )
+
+
+def _report_gaps(results: Sequence[GroupResult]) -> None:
+    gaps: dict[str, set[str]] = {}
+    for result in results:
+        for kind, items in result.gaps.items():
+            gaps.setdefault(kind, set()).update(items)
+    for kind, names in gaps.items():
+        log.warning("%s: %d, such as %s.", kind, len(names), min(names))

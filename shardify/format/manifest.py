@@ -1,0 +1,137 @@
+"""`manifest.json`: what a dataset holds, and where."""
+
+import hashlib
+from typing import Any, Literal
+
+import msgspec
+
+from shardify.storage import DamagedDataError, ShardifyError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Conventions(msgspec.Struct, frozen=True):
+    """How to read the stored arrays. The index's cameras need no conversion."""
+
+    depth_units_per_metre: float = 1.0
+    max_depth_m: float = 1e4
+    """Depth that is greater, not positive or not finite means that there is none."""
+    normal_axes: Literal["right-down-forward", "right-up-backward"] = "right-down-forward"
+    camera_axes: Literal["right-down-forward"] = "right-down-forward"
+    pixel_centres: Literal["half-integer"] = "half-integer"
+
+
+class Credit(msgspec.Struct, frozen=True):
+    """Whose data this is, for dataset cards."""
+
+    title: str
+    url: str = ""
+    license: str = "unknown"
+    citation: str = ""
+
+
+class Encoding(msgspec.Struct, frozen=True):
+    """The options that decide how a frame is stored."""
+
+    png: Literal["fast", "keep"] = "fast"
+    arrays: Literal["npy", "zstd"] = "npy"
+    normals: Literal["source", "float16"] = "source"
+    max_side: int | None = None
+
+
+class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    frames: int
+    size: tuple[int, int]
+    """(H, W) as stored."""
+    original_size: tuple[int, int]
+    fields: tuple[str, ...]
+    sequence: str | None = None
+    """Scenes with the same value are synchronised views in one world."""
+    bound_frames: str | None = None
+    """With tracks: a hexadecimal number whose bit t is set if frame t has bindings."""
+
+
+class StoredFile(msgspec.Struct, frozen=True):
+    path: str
+    size: int
+    sha256: str
+
+
+class ShardInfo(StoredFile, frozen=True):
+    samples: int
+
+
+class MeshInfo(StoredFile, frozen=True):
+    name: str
+    frames: int
+    vertices: int
+    faces: int
+    dtype: str
+    head_checksum: str
+    redistributable: bool
+
+
+class GroupInfo(msgspec.Struct, frozen=True):
+    name: str
+    split: str
+    members: tuple[str, ...]
+    index: StoredFile
+    shards: tuple[ShardInfo, ...]
+    scenes: tuple[SceneInfo, ...]
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format_version: int
+    source: str
+    credit: Credit
+    conventions: Conventions
+    encoding: Encoding
+    shard_size: int
+    fields: tuple[str, ...]
+    splits: dict[str, int]
+    """The number of scenes in each."""
+    groups: tuple[GroupInfo, ...]
+    meshes: tuple[MeshInfo, ...]
+    skipped: dict[str, str]
+    """The bad scenes that were left out, with the cause."""
+    checksum: str = ""
+    """Of all the rest, and so of the whole dataset: copies share it, and nothing else does."""
+
+    def files(self) -> list[StoredFile]:
+        """Every file but the manifest itself."""
+        return [*(f for g in self.groups for f in (*g.shards, g.index)), *self.meshes]
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    content = msgspec.to_builtins(manifest)
+    content["checksum"] = _checksum(content)
+    return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"
+
+
+def decode_manifest(data: bytes | memoryview, place: str) -> Manifest:
+    try:
+        content = msgspec.json.decode(data, type=dict[str, Any])
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ShardifyError(
+                f"{place} has format version {version}, and this shardify reads up to version "
+                f"{FORMAT_VERSION}. Upgrade shardify."
+            )
+        manifest = msgspec.convert(content, Manifest)
+        if manifest.checksum != _checksum(content):
+            raise ValueError("it fails its checksum")
+    except (msgspec.DecodeError, ValueError) as error:
+        raise DamagedDataError(
+            f"{place} is damaged, edited or not a shardify manifest: {error}. Copy it again."
+        ) from None
+    for file in manifest.files():
+        if {"", ".."} & set(file.path.split("/")):
+            raise ShardifyError(f"{place} names {file.path!r}, outside the dataset. Do not use it.")
+    return manifest
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    covered = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(msgspec.json.encode(covered, order="sorted")).hexdigest()

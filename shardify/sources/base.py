@@ -1,0 +1,153 @@
+"""What every source yields: scenes from its listing, and frames from each scene."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shardify.format import Conventions, Credit
+from shardify.format.arrays import Array
+from shardify.format.fields import BASE_FIELDS
+from shardify.format.index import SceneNotes
+from shardify.storage import FileInfo, ShardifyError, Store
+
+if TYPE_CHECKING:
+    from shardify.sources.workspace import Workspace
+
+
+class SourceError(ShardifyError):
+    """The source cannot be converted as it is."""
+
+
+class BadSceneError(SourceError):
+    """One scene's files are missing, damaged or at odds; other scenes may be fine."""
+
+
+@contextmanager
+def reading(place: str) -> Iterator[None]:
+    """Report a decoder's ValueError as a fault of the file `place`."""
+    try:
+        yield
+    except ValueError as error:
+        raise BadSceneError(f"{place}: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """Axes x right, y down, z forward; pixel centres at half-integers. None means unknown."""
+
+    K: ArrayLike | None
+    distortion: ArrayLike | None
+    """(k1, k2, p1, p2): zeros for a pinhole image."""
+    world_from_camera: ArrayLike | None = None
+    focal_length_mm: float | None = None
+    focus_distance_m: float | None = None
+    lens_to_object_m: float | None = None
+    K_extrapolated: ArrayLike | None = None
+    distortion_extrapolated: ArrayLike | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    rgb: bytes | Array
+    """A PNG file, or (H, W, 3) uint8 pixels."""
+    camera: Camera
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    """By member name without its extension: `depth`, `normal`, `static`, `binding`, ..."""
+    record: bytes | Mapping[str, ArrayLike] | None = None
+    """The npz member, or its values. By default, those of `camera`."""
+    size: tuple[int, int] | None = None
+    """The (H, W) that the camera is meant for, if the source says."""
+    origin: str = ""
+    """The picture's file, for messages."""
+
+
+LazyFrame = Frame | Callable[[], Frame]
+"""A callable is run on a worker thread: the place for decoding."""
+
+
+@dataclass(frozen=True)
+class SceneDetails:
+    """What only a scene's files, not its listing, can tell."""
+
+    lacks: tuple[str, ...] = ()
+    """Fields whose members are there, but empty."""
+    bound_frames: tuple[int, ...] | None = None
+    notes: SceneNotes | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    name: str
+    frames: Callable[["Workspace"], Iterable[LazyFrame | SceneDetails]]
+    """Reads the scene: its frames in order, and perhaps its details."""
+    fields: tuple[str, ...] = BASE_FIELDS
+    split: str | None = None
+    """The source's own; without one, a hash of `split_id` decides."""
+    split_id: str | None = None
+    """Scenes that share it share a split. By default, the name."""
+    expected_frames: float = 240
+    expected_size: tuple[int, int] = (720, 1280)
+    """With `expected_frames`, this only sizes the groups and the estimates."""
+    files: Sequence[FileInfo] = ()
+    """What it is read from, so that a resumed job notices a change."""
+    scratch_bytes: int = 0
+    bundle: str | None = None
+    """Scenes that are cheap only when read together; they stay in one group."""
+    sequence: str | None = None
+    """Shared by synchronised views."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. A source may use it to avoid work; the plan applies it anyway."""
+
+    fields: tuple[str, ...]
+    split_seed: int
+    selects: Callable[..., bool]
+    """Whether `--scenes` matches any of the given names."""
+
+
+class Source(ABC):
+    """One dataset's adapter."""
+
+    name: str = "custom"
+    credit: Credit = Credit("A custom dataset")
+    conventions: Conventions = Conventions()
+
+    @abstractmethod
+    def scenes(self, request: Request) -> Iterable[Scene]:
+        """List the scenes, reading as little as possible."""
+
+    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+        """The npz's values for a picture resized by `scale` = (sx, sy)."""
+        scaled = dict(record)
+        for key in {"K", "K_extrapolated"} & set(record):
+            scaled[key] = scale_intrinsics(record[key], scale)
+        if "HW" in record:
+            scaled["HW"] = np.rint(record["HW"] * scale[::-1]).astype(record["HW"].dtype)
+        return scaled
+
+
+class Release(Source):
+    """A published dataset in a store. Subclasses in this package are detected by their listing."""
+
+    def __init__(self, store: Store, files: Sequence[FileInfo]) -> None:
+        self.store = store
+        self.files = files
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, files: Sequence[FileInfo]) -> bool: ...
+
+
+def intrinsics(fx: float, fy: float, cx: float, cy: float) -> Array:
+    return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], np.float64)
+
+
+def scale_intrinsics(K: Array, scale: Array) -> Array:
+    return np.asarray(K * np.append(scale, 1)[:, None])

@@ -1,0 +1,144 @@
+"""Files by name, the same whether they lie in a folder or in an archive of any member order."""
+
+import io
+import os
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import IO, Any, BinaryIO
+
+from shardify.format.fields import MAX_MEMBER_BYTES
+from shardify.sources.base import BadSceneError
+from shardify.sources.workspace import Workspace, open_file
+from shardify.storage import FileInfo, Store
+from shardify.storage.ranges import RangeReader
+
+CHUNK = 2**22
+MAX_ZSTD_WINDOW = 2**31
+
+
+@dataclass(frozen=True)
+class Entry:
+    place: str
+    """For messages."""
+    size: int
+    open: Callable[[], BinaryIO]
+
+    def read(self) -> bytes:
+        if self.size > MAX_MEMBER_BYTES:
+            raise BadSceneError(
+                f"{self.place} has {self.size:,} bytes; the limit is {MAX_MEMBER_BYTES:,}"
+            )
+        with self.open() as file:
+            return file.read(self.size)
+
+
+def is_clutter(path: str) -> bool:
+    """What file managers and download tools leave about."""
+    return any(part.startswith(".") or part == "__MACOSX" for part in path.split("/"))
+
+
+def stored_entry(store: Store, file: FileInfo) -> Entry:
+    return Entry(file.path, file.size, partial(open_file, store, file))
+
+
+def folder_entries(store: Store, files: Iterable[FileInfo], folder: str) -> dict[str, Entry]:
+    """By path below `folder`."""
+    return {f.path.removeprefix(f"{folder}/"): stored_entry(store, f) for f in files}
+
+
+def archive_entries(
+    store: Store,
+    file: FileInfo,
+    keep: Callable[[str], bool],
+    workspace: Workspace,
+    resources: ExitStack,
+    max_bytes: int = MAX_MEMBER_BYTES,
+) -> dict[str, Entry]:
+    """Unpack the members to `keep` into one scratch file, which lives as long as `resources`."""
+    spool = resources.enter_context(workspace.scratch_file())
+    buffer = memoryview(bytearray(CHUNK))
+    entries: dict[str, Entry] = {}
+    for name, size, data in archive_members(store, file, workspace):
+        if not keep(name):
+            continue
+        place = f"{file.path}: {name}"
+        if name in entries:
+            raise BadSceneError(f"{place} is there twice")
+        if size > max_bytes:
+            raise BadSceneError(f"{place} claims {size:,} bytes; the limit is {max_bytes:,}")
+        entries[name] = Entry(place, size, partial(_open_slice, spool, spool.tell(), size))
+        with _unpacking(file):
+            for done in range(0, size, CHUNK):
+                piece = buffer[: min(CHUNK, size - done)]
+                if data.readinto(piece) != len(piece):
+                    raise EOFError(f"it ends inside {name}")
+                workspace.spool(piece, spool)
+    return entries
+
+
+def archive_members(
+    store: Store, file: FileInfo, workspace: Workspace
+) -> Iterator[tuple[str, int, io.BufferedReader]]:
+    """Each file of a `.tar.gz` or `.tar.zst`: its name, its size, and the stream at its data."""
+    with open_file(store, file) as packed, _unpacking(file):
+        stream = _decompress(packed, file.path)
+        with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
+            while member := archive.next():
+                workspace.check_stop()
+                path = PurePosixPath(member.name)
+                if path.is_absolute() or ".." in path.parts:
+                    raise BadSceneError(f"{file.path}: {member.name} points outside the archive")
+                if member.isdir() or is_clutter(str(path)):
+                    continue
+                if not member.isreg() or member.issparse():
+                    raise BadSceneError(f"{file.path}: {member.name} is a link, not a plain file")
+                yield str(path), member.size, stream
+        # tarfile stops silently at a damaged header, and the checksum comes last.
+        while rest := stream.read(CHUNK):
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("a member's header is corrupt")
+
+
+def _decompress(packed: BinaryIO, path: str) -> Any:
+    if path.lower().endswith(".zst"):
+        import zstandard
+
+        decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW)
+        return _Forward(decompressor.stream_reader(packed, CHUNK, read_across_frames=True))
+    from isal import igzip
+
+    return _Forward(igzip.open(packed))  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _unpacking(file: FileInfo) -> Iterator[None]:
+    import zstandard
+    from isal.igzip_lib import IsalError
+
+    try:
+        yield
+    except (tarfile.TarError, EOFError, OSError, IsalError, zstandard.ZstdError) as error:
+        raise BadSceneError(f"{file.path} is cut short or corrupt ({error})") from None
+
+
+class _Forward:
+    """A decompressed stream that seeks by reading on, and that notices an early end."""
+
+    def __init__(self, stream: Any) -> None:
+        self.read, self.readinto, self.tell = stream.read, stream.readinto, stream.tell
+        self._stream = stream
+
+    def seek(self, position: int) -> None:
+        if self._stream.seek(position) != position:
+            raise EOFError("it ends inside a member")
+
+
+def _open_slice(spool: IO[bytes], start: int, size: int) -> BinaryIO:
+    def fill(offset: int, out: memoryview) -> None:
+        os.preadv(spool.fileno(), [out], start + offset)
+
+    return io.BufferedReader(RangeReader(fill, size))

@@ -1,0 +1,32 @@
+"""Splits by a hash of each id, as the official InFlux-Synth loader makes them."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+SPLIT_NAMES = ("train", "val", "test")
+DEFAULT_RATIOS = (0.8, 0.1, 0.1)
+
+
+def _digest(id_: str, seed: int) -> bytes:
+    return hashlib.sha256(f"influx-synth-split-v1\0{seed}\0{id_}".encode()).digest()
+
+
+def split_by_rank(ids: Iterable[str], ratios: Sequence[float], seed: int) -> dict[str, str]:
+    """Exact shares of `ids`. An id's split depends on the others."""
+    ordered = sorted(set(ids), key=lambda id_: _digest(id_, seed))
+    exact = [Fraction(str(ratio)) for ratio in ratios]
+    shares = [len(ordered) * ratio / sum(exact) for ratio in exact]
+    counts = [math.floor(share) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: counts[i] - shares[i])
+    for i in by_remainder[: len(ordered) - sum(counts)]:
+        counts[i] += 1
+    names = [name for name, count in zip(SPLIT_NAMES, counts, strict=False) for _ in range(count)]
+    return dict(zip(ordered, names, strict=True))
+
+
+def split_by_digest(id_: str, seed: int) -> str:
+    """80 : 10 : 10 on average, whatever other ids there are."""
+    position = int.from_bytes(_digest(id_, seed)) / 2**256
+    return "train" if position < 0.8 else "val" if position < 0.9 else "test"
