@@ -1,0 +1,36 @@
+"""The `shardify` command."""
+
+import logging
+import sys
+
+import typer
+
+from shardify.cli import converting, inspecting, loading
+from shardify.storage import ShardifyError
+
+app = typer.Typer(
+    help="Convert video datasets with per-frame cameras into WebDataset shards.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would print local variables, tokens among them
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    converting.convert,
+    inspecting.info,
+    inspecting.verify,
+    converting.copy,
+    loading.preview,
+    loading.bench,
+    loading.demo,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="shardify")
+    except ShardifyError as error:
+        sys.exit(f"Error: {error}")

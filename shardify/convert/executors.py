@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from shardify.convert.group import Crew
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
-from shardify.convert.progress import Progress
+from shardify.manage.progress import Progress
 from shardify.storage import SettingError, StorageError
 from shardify.storage.settings import format_size
 

@@ -7,11 +7,10 @@ from shardify.convert.executors import Task, run_locally, run_on_ray
 from shardify.convert.ledger import Identity, Ledger, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
-from shardify.convert.progress import Progress
 from shardify.format.manifest import GroupInfo
+from shardify.manage.progress import Progress
 from shardify.sources import Source
-from shardify.storage import FileInfo, StorageError, Store
-from shardify.storage.settings import format_size
+from shardify.storage import FileInfo, Store
 
 
 class Job:
@@ -41,15 +40,6 @@ class Job:
             total = sum(plan.estimated_bytes for plan in plans)
             with Progress("Converting", total, shown=self._shown) as progress:
                 run(task, plans, self.options, progress)
-
-    def check_room(self, needed: int) -> None:
-        free = self.store.free_bytes()
-        if free is not None and free < needed:
-            raise StorageError(
-                f"{self.store.url} has {format_size(free)} free, and the shards need about "
-                f"{format_size(needed)}. Free some space, choose another destination, or store "
-                "less with --fields, --arrays zstd or --max-side."
-            )
 
     def check_still_there(self, groups: Iterable[GroupInfo]) -> None:
         for scene in (scene for group in groups for scene in group.scenes):

@@ -10,18 +10,18 @@ import msgspec
 from shardify.convert.group import GroupResult
 from shardify.convert.plan import GroupPlan
 from shardify.format import Manifest
-from shardify.format.manifest import MANIFEST, Encoding
+from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
+from shardify.manage.publish import CARD
 from shardify.sources import Scene
 from shardify.sources.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, BusyError, MissingFileError, ShardifyError, Store
 
-FOLDER = ".unfinished"
-JOB = f"{FOLDER}/job.json"
+JOB = f"{UNFINISHED}/job.json"
 _OUR_FILE = re.compile(
     rf"(\w+/\d{{5}}/(\d+/)?[\w-]+\.(tar|idx)|meshes/\w\w/\w+\.mesh|{MANIFEST})"
     rf"(\.\w+{PARTIAL_SUFFIX})?"
 )
-_LOCK = re.compile(rf"{FOLDER}/part-\d+-of-(\d+)\.lock")
+_LOCK = re.compile(rf"{UNFINISHED}/part-\d+-of-(\d+)\.lock")
 
 
 class DestinationError(ShardifyError):
@@ -88,7 +88,7 @@ class Ledger:
 
     def check_vacant(self, paths: Iterable[str]) -> None:
         """Refuse a folder with other files in it, unless a job of ours has begun there."""
-        others = [path for path in paths if not is_clutter(path)]
+        others = [path for path in paths if not is_clutter(path) and path != CARD]
         if others and not (self._read(JOB) or self._read(MANIFEST)):
             raise DestinationError(
                 f"{self.store.url} is not empty: it holds {others[0]}. Nothing was changed. "
@@ -99,8 +99,8 @@ class Ledger:
     def held(self, part: int, parts: int) -> Iterator[None]:
         """Exclude every job but the other parts of the same N."""
         try:
-            with self.store.lock(f"{FOLDER}/part-{part + 1}-of-{parts}.lock"):
-                for file in self.store.list_files(FOLDER):
+            with self.store.lock(f"{UNFINISHED}/part-{part + 1}-of-{parts}.lock"):
+                for file in self.store.list_files(UNFINISHED):
                     if (match := _LOCK.fullmatch(file.path)) and int(match[1]) != parts:
                         with self.store.lock(file.path):
                             pass
@@ -132,7 +132,9 @@ class Ledger:
 
     def records(self) -> dict[str, Record]:
         paths = [
-            f.path for f in self.store.list_files(f"{FOLDER}/groups") if f.path.endswith(".json")
+            f.path
+            for f in self.store.list_files(f"{UNFINISHED}/groups")
+            if f.path.endswith(".json")
         ]
         stored = [data for path in paths if (data := self._read(path))]
         records = [msgspec.json.decode(data, type=Record) for data in stored]
@@ -146,7 +148,7 @@ class Ledger:
 
     def end(self) -> None:
         """Forget the job. The locks of live parts go when those parts do."""
-        for file in self.store.list_files(FOLDER):
+        for file in self.store.list_files(UNFINISHED):
             if not _LOCK.fullmatch(file.path):
                 self.store.delete(file.path)
                 continue
@@ -165,4 +167,4 @@ class Ledger:
 
     @staticmethod
     def _record_path(group: str) -> str:
-        return f"{FOLDER}/groups/{group.replace('/', '-')}.json"
+        return f"{UNFINISHED}/groups/{group.replace('/', '-')}.json"

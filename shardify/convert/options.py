@@ -34,6 +34,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     part: str | None = None
     executor: Literal["local", "ray"] = "local"
     scratch: str | None = None
+    public: bool = False
+    allow_restricted: bool = False
 
     @property
     def encoding(self) -> Encoding:

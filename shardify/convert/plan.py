@@ -80,10 +80,10 @@ def estimate_bytes(scene: Scene, fields: Iterable[str], encoding: Encoding) -> i
 
 
 def _chosen_scenes(source: Source, options: Options) -> list[Scene]:
-    listed = list(
-        source.scenes(Request(options.wanted_fields, options.split_seed, options.selects))
-    )
-    scenes = [s for s in listed if options.selects(s.name, s.split_id or s.name)]
+    only_split = None if options.split else options.only_split
+    request = Request(options.wanted_fields, options.split_seed, only_split, options.selects)
+    listed = list(source.scenes(request))
+    scenes = [s for s in listed if options.selects(s.name, s.split_id or s.name, s.alias or s.name)]
     if not scenes:
         hint = f"; scenes are named like {listed[0].name}" if listed else ""
         raise SourceError(

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from shardify.convert import ledger
 from shardify.convert.executors import hire_crew
 from shardify.convert.group import Crew, GroupConverter
 from shardify.convert.job import Job
@@ -20,7 +19,7 @@ from shardify.convert.plan import GroupPlan
 from shardify.convert.recheck import check_unchanged, discard
 from shardify.format import Manifest
 from shardify.format.fields import members_of
-from shardify.format.manifest import MANIFEST, GroupInfo
+from shardify.format.manifest import MANIFEST, UNFINISHED, GroupInfo
 from shardify.sources import Source
 from shardify.storage import FileInfo, Store
 
@@ -42,12 +41,12 @@ def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
         for group, plan in plans
         if lost_mesh or any(file.path in digests for file in (*group.shards, group.index))
     ]
-    if damaged or any(path.startswith(f"{ledger.FOLDER}/") for path in files):
+    if damaged or any(path.startswith(f"{UNFINISHED}/") for path in files):
         with job.locked():
             named = {file.path for file in manifest.files()}
             for plan in damaged:
                 job.ledger.remove_leftovers(plan.name, keep=named)
-            job.check_room(sum(file.size for file in missing))
+            job.store.check_room(sum(file.size for file in missing))
             job.execute(partial(_rebuild, job.source, job.store, job.options, digests), damaged)
             job.ledger.end()
     if parts == 1 and (lost := digests.keys() - job.files().keys()):

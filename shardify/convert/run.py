@@ -19,6 +19,7 @@ from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
 from shardify.format.fields import FIELDS
 from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest
+from shardify.manage.publish import check_publishable, seal
 from shardify.sources import Source, SourceError, open_source
 from shardify.storage import FileInfo, Location, Store, open_store
 
@@ -51,7 +52,7 @@ def convert(
     plans = plan_groups(opened, settings)
     if settings.dry_run:
         return Outcome("planned", plans)
-    store = open_store(dest, writable=True, scratch=settings.scratch)
+    store = open_store(dest, writable=True, public=settings.public, scratch=settings.scratch)
     try:
         return _complete(Job(opened, store, plans, settings, progress))
     finally:
@@ -74,7 +75,7 @@ def _complete(job: Job) -> Outcome:
         for plan in todo:
             job.ledger.forget(plan.name)
             job.ledger.remove_leftovers(plan.name, keep=set())
-        job.check_room(sum(plan.estimated_bytes for plan in todo))
+        job.store.check_room(sum(plan.estimated_bytes for plan in todo))
         job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
         return _finish(job)
 
@@ -123,9 +124,7 @@ def _finish(job: Job) -> Outcome:
 
     manifest = _manifest(job, results, bad)
     job.ledger.remove_leftovers("", keep={MANIFEST, *(file.path for file in manifest.files())})
-    job.store.flush()
-    job.store.write(MANIFEST, encode_manifest(manifest))
-    job.store.flush()
+    seal(job.store, encode_manifest(manifest))
     job.ledger.end()
     _report_gaps(results)
     return Outcome("converted", job.plans, read_manifest(job.store))
@@ -147,13 +146,16 @@ def _manifest(job: Job, results: Sequence[GroupResult], bad: dict[str, str]) -> 
         groups=groups,
         meshes=tuple(meshes[name] for name in sorted(meshes)),
         skipped=dict(sorted(bad.items())),
+        extras=job.source.extras(),
     )
 
 
 def _convert_group(
     source: Source, store: Store, options: Options, plan: GroupPlan, crew: Crew
 ) -> None:
-    result = GroupConverter(source, plan, options, crew, store.create).run()
+    converter = GroupConverter(source, plan, options, crew, store.create)
+    converter.workspace.check_mesh = partial(check_publishable, store, options.allow_restricted)
+    result = converter.run()
     Ledger(store).record(plan, result)
     if options.executor == "ray":
         store.flush()

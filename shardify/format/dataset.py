@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from shardify.format.fields import PACKED_SUFFIX, sample_key
 from shardify.format.index import Index, Span, checksum
 from shardify.format.manifest import (
@@ -14,7 +16,6 @@ from shardify.format.manifest import (
     Manifest,
     MeshInfo,
     SceneInfo,
-    StoredFile,
     decode_manifest,
 )
 from shardify.storage import (
@@ -72,17 +73,19 @@ class Dataset:
             self._indexes[group.name] = read_index(self.store, group)
         return self._indexes[group.name]
 
+    def stored_name(self, member: str) -> str:
+        return member + PACKED_SUFFIX if self.packed and member.endswith(".npy") else member
+
     def span(self, scene: StoredScene, frame: int, member: str) -> Span:
         """Where a member lies. Arrays go by their `.npy` name, however they are stored."""
-        stored = member + PACKED_SUFFIX if self.packed and member.endswith(".npy") else member
-        column = scene.group.members.index(stored)
+        column = scene.group.members.index(self.stored_name(member))
         return self.index(scene.group).span(scene.first_row + frame, column)
 
     def read(self, spans: Sequence[Span], out: memoryview | None = None) -> list[memoryview]:
         """Fetch neighbouring spans of one file, in order, with one read."""
         path, start = spans[0].path, spans[0].offset
         size = spans[-1].offset + spans[-1].size - start
-        out = memoryview(bytearray(size)) if out is None else out[:size]
+        out = np.empty(size, np.uint8).data if out is None else out[:size]
         pieces = [out[span.offset - start :][: span.size] for span in spans]
 
         def check(_: memoryview) -> None:
@@ -134,12 +137,15 @@ def read_index(store: Store, group: GroupInfo) -> Index:
     return Index(data, [shard.path for shard in group.shards])
 
 
-def check_digest(store: Store, file: StoredFile, size: int, sha256: str) -> None:
-    """Compare what was read of a whole file with the manifest."""
-    if size != file.size:
-        raise DamagedDataError(f"{store.locate(file.path)} has {size:,} of {file.size:,} bytes.")
-    if sha256 != file.sha256:
-        raise DamagedDataError(f"{store.locate(file.path)} fails its SHA-256.")
+@contextmanager
+def naming_sample(key: str) -> Iterator[None]:
+    """Say which sample was being read or decoded."""
+    try:
+        yield
+    except (DamagedDataError, ValueError) as error:
+        raise DamagedDataError(
+            f"Sample {key} is damaged: {str(error).rstrip('.')}. {MEND}"
+        ) from None
 
 
 @contextmanager

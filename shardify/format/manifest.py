@@ -9,6 +9,8 @@ from shardify.storage import DamagedDataError, ShardifyError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+UNFINISHED = ".unfinished"
+"""The folder in which a conversion or a copy keeps its notes until it is done."""
 
 
 class Conventions(msgspec.Struct, frozen=True):
@@ -96,12 +98,15 @@ class Manifest(msgspec.Struct, frozen=True):
     meshes: tuple[MeshInfo, ...]
     skipped: dict[str, str]
     """The bad scenes that were left out, with the cause."""
+    extras: dict[str, Any]
+    """What only this kind of source has."""
     checksum: str = ""
     """Of all the rest, and so of the whole dataset: copies share it, and nothing else does."""
 
     def files(self) -> list[StoredFile]:
         """Every file but the manifest itself."""
-        return [*(f for g in self.groups for f in (*g.shards, g.index)), *self.meshes]
+        meshes = {mesh.path: mesh for mesh in self.meshes}  # equal meshes share a file
+        return [*(f for g in self.groups for f in (*g.shards, g.index)), *meshes.values()]
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -11,9 +11,6 @@ from shardify.format.arrays import Array
 from shardify.format.index import Span, checksum
 from shardify.format.manifest import MeshInfo
 
-STATIC, UNKNOWN = -2, -1
-"""In a map of face numbers: the pixel never moves; nothing is known about it."""
-
 
 def encode_mesh(
     name: str, vertices: Array, faces: Array, *, redistributable: bool

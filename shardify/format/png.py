@@ -128,7 +128,7 @@ def _inflate(pieces: list[memoryview], height: int, row_bytes: int) -> Pixels:
     try:
         # Raw deflate: CRCs or the index's checksums cover the bytes, so Adler-32 adds nothing.
         rows = IgzipDecompressor().decompress(stream[2:], height * row_bytes + 1)
-    except IsalError as error:
+    except IsalError as error:  # type: ignore[misc]
         raise ValueError(f"the PNG's pixels are corrupt ({error})") from None
     if len(rows) != height * row_bytes:
         raise ValueError("the PNG's pixels do not match the size in its header")

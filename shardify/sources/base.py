@@ -1,10 +1,11 @@
 """What every source yields: scenes from its listing, and frames from each scene."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -100,6 +101,17 @@ class Scene:
     """Scenes that are cheap only when read together; they stay in one group."""
     sequence: str | None = None
     """Shared by synchronised views."""
+    alias: str = ""
+    """One more name for `--scenes` to match."""
+
+    @classmethod
+    def bad(cls, name: str, error: BadSceneError, **listed: Any) -> "Scene":
+        """A scene whose fault shows in the listing already; it is reported with the others."""
+
+        def fail(_: "Workspace") -> NoReturn:
+            raise error
+
+        return cls(name, fail, expected_frames=0, **listed)
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,7 @@ class Request:
 
     fields: tuple[str, ...]
     split_seed: int
+    only_split: str | None
     selects: Callable[..., bool]
     """Whether `--scenes` matches any of the given names."""
 
@@ -122,6 +135,10 @@ class Source(ABC):
     @abstractmethod
     def scenes(self, request: Request) -> Iterable[Scene]:
         """List the scenes, reading as little as possible."""
+
+    def extras(self) -> dict[str, Any]:
+        """JSON values for the manifest."""
+        return {}
 
     def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
         """The npz's values for a picture resized by `scale` = (sx, sy)."""
@@ -143,6 +160,11 @@ class Release(Source):
     @classmethod
     @abstractmethod
     def recognises(cls, files: Sequence[FileInfo]) -> bool: ...
+
+
+def frames_in(source_bytes: float) -> float:
+    """As many 720p frames as weigh so much; coarsely, so that repacking changes no group."""
+    return float(2 ** (math.floor(4 * math.log2(max(1, source_bytes))) / 4) / 1_390_000)
 
 
 def intrinsics(fx: float, fy: float, cx: float, cy: float) -> Array:

@@ -1,6 +1,8 @@
 """Files by name, the same whether they lie in a folder or in an archive of any member order."""
 
+import csv
 import io
+import json
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
@@ -8,13 +10,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, TypeVar
+
+import msgspec
 
 from shardify.format.fields import MAX_MEMBER_BYTES
-from shardify.sources.base import BadSceneError
+from shardify.sources.base import BadSceneError, reading
 from shardify.sources.workspace import Workspace, open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader
+
+T = TypeVar("T")
 
 CHUNK = 2**22
 MAX_ZSTD_WINDOW = 2**31
@@ -34,6 +40,24 @@ class Entry:
             )
         with self.open() as file:
             return file.read(self.size)
+
+
+def read_json(entry: Entry, kind: type[T]) -> T:
+    """Bare `NaN`, which Python writes, is accepted."""
+    with reading(entry.place):
+        try:
+            return msgspec.convert(json.loads(entry.read()), kind)
+        except msgspec.ValidationError as error:
+            raise ValueError(error) from None
+
+
+def read_csv(entry: Entry, columns: Iterable[str]) -> list[dict[str, str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_MEMBER_BYTES))  # a cell may hold JSON
+    with reading(entry.place):
+        reader = csv.DictReader(io.StringIO(entry.read().decode("utf-8-sig"), None), restval="")
+        if absent := [column for column in columns if column not in (reader.fieldnames or ())]:
+            raise ValueError(f"its first line names no column {', '.join(absent)}")
+        return list(reader)
 
 
 def is_clutter(path: str) -> bool:
@@ -89,6 +113,7 @@ def archive_members(
         with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
             while member := archive.next():
                 workspace.check_stop()
+                vars(archive)["members"].clear()  # it would remember millions
                 path = PurePosixPath(member.name)
                 if path.is_absolute() or ".." in path.parts:
                     raise BadSceneError(f"{file.path}: {member.name} points outside the archive")
@@ -119,9 +144,10 @@ def _unpacking(file: FileInfo) -> Iterator[None]:
     import zstandard
     from isal.igzip_lib import IsalError
 
+    faults: Any = tarfile.TarError, EOFError, OSError, IsalError, zstandard.ZstdError
     try:
         yield
-    except (tarfile.TarError, EOFError, OSError, IsalError, zstandard.ZstdError) as error:
+    except faults as error:
         raise BadSceneError(f"{file.path} is cut short or corrupt ({error})") from None
 
 

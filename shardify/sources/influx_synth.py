@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from shardify.sources.base import (
     Release,
     Request,
     Scene,
+    frames_in,
     reading,
 )
 from shardify.sources.files import Entry, archive_entries, folder_entries, stored_entry
 from shardify.sources.splits import DEFAULT_RATIOS, split_by_rank
-from shardify.sources.video import ffv1_frames
+from shardify.sources.video import counted, ffv1_frames
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 
@@ -51,8 +52,6 @@ OFFICIAL_IDS = {
     for partition, numbers in PARTITIONS.items()
     for number in numbers
 }
-PNG_BYTES = 1_390_000
-"""The release's mean."""
 
 INFLUX_PP_CITATION = (
     "Liang, Kha-Uong, Saran, Dey, Liu, Ouyang, Zhou and Deng. InFlux++: Real and Synthetic Data "
@@ -83,7 +82,9 @@ class InfluxSynth(Release):
     def scenes(self, request: Request) -> Iterator[Scene]:
         splits = split_by_rank(OFFICIAL_IDS.values(), DEFAULT_RATIOS, request.split_seed)
         found = _holdings(self.files)
-        expected_frames = _typical_length(list(found.values()))
+        # The median, so that mending a cut archive changes no group.
+        sizes = [sum(file.size for file in held.get("rgb", ())) for held in found.values()]
+        expected_frames = frames_in(statistics.median_high(sizes or [0]))
         for folder, holdings in found.items():
             *_, parent, name = self.store.locate(folder).split("/")
             id_ = OFFICIAL_IDS.get(name, f"{parent}/{name}" if parent in PARTITIONS else name)
@@ -141,13 +142,6 @@ def _holdings(files: Sequence[FileInfo]) -> dict[str, Holdings]:
     }
 
 
-def _typical_length(scenes: list[Holdings]) -> float:
-    """In frames of the release's size; coarse, so that repacking or mending changes no group."""
-    sizes = [sum(file.size for file in holdings.get("rgb", ())) for holdings in scenes]
-    typical = max(1, statistics.median_high(sizes or [0]))
-    return float(2 ** (math.floor(4 * math.log2(typical)) / 4) / PNG_BYTES)
-
-
 def _frames(
     store: Store, folder: str, holdings: Holdings, workspace: Workspace
 ) -> Iterator[LazyFrame]:
@@ -173,18 +167,16 @@ def _frames(
                 numbered[field] = _by_number(entries, first.path.rpartition("/")[0])
         _check_pairs(numbered)
 
-        count = len(numbered["rgb"])
-        packets = [ffv1_frames(video) for video in videos.values()]
-        rows: Iterator[tuple[Any, ...]] = zip_longest(numbered["rgb"], *packets)
-        for numbers, *decoders in rows:
-            for video, decoder in zip(videos.values(), decoders, strict=True):
-                if (numbers is None) != (decoder is None):
-                    amount = "more" if numbers is None else "fewer"
-                    raise BadSceneError(
-                        f"{video.place} has {amount} frames than the {count} images"
-                    )
+        frames = numbered["rgb"]
+        packets = [counted(ffv1_frames(v), frames, v.place, "Image") for v in videos.values()]
+        with_packets = zip_longest(
+            frames, *packets
+        )  # to the end of each, where its count is checked
+        for numbers, *pairs in cast(Iterator[tuple[Any, ...]], with_packets):
             loaded = {f: (e[numbers].place, e[numbers].read()) for f, e in numbered.items()}
-            yield partial(_frame, loaded, dict(zip(videos, decoders, strict=True)))
+            yield partial(
+                _frame, loaded, {f: pair[1] for f, pair in zip(videos, pairs, strict=True)}
+            )
 
 
 def _frame_number(numbers: tuple[int, ...]) -> int:

@@ -1,9 +1,9 @@
 """Frames out of video files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from shardify.sources.files import Entry
 if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video import VideoFrame, VideoStream
+
+T = TypeVar("T")
+U = TypeVar("U")
+Picture = Callable[[], Array]
 
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -47,7 +51,25 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
         yield container, stream
 
 
-def rgb_frames(entry: Entry, threads: int) -> Iterator[Callable[[], Array]]:
+def video_size(entry: Entry) -> tuple[int, int]:
+    with open_video(entry, "mp4") as (_, stream):
+        return stream.codec_context.height, stream.codec_context.width
+
+
+def counted(
+    frames: Iterable[T], rows: Collection[U], place: str, authority: str
+) -> Iterator[tuple[U, T]]:
+    """Pair a video's frames with the `rows` that `authority` has for them, one for one."""
+    remaining, count = iter(rows), 0
+    for count, frame in enumerate(frames, start=1):
+        if count > len(rows):
+            raise BadSceneError(f"{place} has more frames than the {len(rows)} of {authority}")
+        yield next(remaining), frame
+    if count < len(rows):
+        raise BadSceneError(f"{place} has {count} frames, not the {len(rows)} of {authority}")
+
+
+def rgb_frames(entry: Entry, threads: int) -> Iterator[Picture]:
     """An mp4's frames in display order. Calling one converts it to (H, W, 3) uint8."""
     with open_video(entry, "mp4") as (container, stream):
         stream.codec_context.thread_type = "AUTO"

@@ -33,6 +33,8 @@ class Workspace:
         """How many a video decoder may start."""
         self.meshes: dict[str, MeshInfo] = {}
         self.gaps: dict[str, set[str]] = {}
+        self.check_mesh: Callable[[MeshInfo], None] = lambda _: None
+        """May refuse a mesh, before any of it is written."""
         self._write = write
         self._scratch = scratch or tempfile.gettempdir()
         self._stop = stop or threading.Event()
@@ -83,6 +85,7 @@ class Workspace:
 
     def add_mesh(self, name: str, vertices: Array, faces: Array, *, redistributable: bool) -> None:
         info, data = encode_mesh(name, vertices, faces, redistributable=redistributable)
+        self.check_mesh(info)
         self._write(info.path, data)
         self.meshes[name] = info
 

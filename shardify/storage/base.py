@@ -31,6 +31,8 @@ class Store(ABC):
     """The root, as `open_store` takes it. It holds no secret."""
     remote: bool = True
     """Whether reads have enough latency to be worth keeping many in flight."""
+    is_hub: bool = False
+    """Whether requests are rationed, and what is written counts as published."""
 
     def locate(self, path: str) -> str:
         """The file's full path or URL."""
@@ -52,6 +54,9 @@ class Store(ABC):
         self, path: str, offset: int, out: memoryview, check: Check | None = None
     ) -> None:
         """Fill `out` from `offset` on. A file that ends too soon is a DamagedDataError."""
+
+    def expect(self, path: str, offset: int, size: int) -> None:  # noqa: B027
+        """A hint that these bytes will soon be read."""
 
     @abstractmethod
     def open(self, path: str) -> BinaryIO:
@@ -82,6 +87,5 @@ class Store(ABC):
         The file is removed on release.
         """
 
-    def free_bytes(self) -> int | None:
-        """The room left, where there is a limit."""
-        return None
+    def check_room(self, needed: int) -> None:  # noqa: B027
+        """Raise StorageError if so many more bytes will not fit."""

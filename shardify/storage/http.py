@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
 
 import urllib3
@@ -32,7 +32,7 @@ SLOWEST_BYTES_PER_SECOND = 50_000
 
 
 def silence_debug_logs(*names: str) -> None:
-    """These libraries log signed URLs and keys. Naming one of them in `logging` turns it back on."""
+    """These libraries log signed URLs and keys. Setting a logger's own level undoes this."""
     for logger in map(logging.getLogger, names):
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.ERROR)
@@ -63,7 +63,7 @@ class HttpStore(Store):
     def _sign(self, path: str) -> Target: ...
 
     @abstractmethod
-    def _refused(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> NoReturn:
+    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
         """Explain a 3xx or 4xx. The URL was `fresh` if it was signed for this very request."""
 
     def _ca_bundle(self) -> str | None:
@@ -119,7 +119,7 @@ class HttpStore(Store):
                 targets = self._session.get().targets
                 if targets.get(path) is target:
                     targets.pop(path, None)
-                self._refused(path, response, fresh=fresh)
+                raise self._refusal(path, response, fresh=fresh)
 
         return retrying(self.locate(path), attempt)
 

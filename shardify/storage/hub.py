@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import parse_qs, quote, unquote, urljoin, urlsplit
 
 import huggingface_hub as hub
@@ -57,6 +57,8 @@ class _Queue:
 
 
 class HubStore(HttpStore):
+    is_hub = True
+
     def __init__(
         self, url: str, scratch: str | None = None, *, writable: bool = False, public: bool = False
     ) -> None:
@@ -132,9 +134,9 @@ class HubStore(HttpStore):
                 return Target(url, _renewal_time(url))
         raise TransientError("the Hub redirects in a circle")
 
-    def _refused(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> NoReturn:
+    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
         if response.status != 403 or "X-Error-Code" in response.headers:
-            raise self._explain(path, response.status, response.headers)
+            return self._explain(path, response.status, response.headers)
         if fresh and b"range" in response.read().lower():
             self._refusals += 1
             if self._refusals == REFUSALS_BEFORE_FALLBACK:
@@ -143,7 +145,7 @@ class HubStore(HttpStore):
                     "your quota. Use cache_dir, or `shardify copy` the dataset.",
                     self.url,
                 )
-        raise TransientError("the Hub's storage refuses its own signed URL (403)")
+        return TransientError("the Hub's storage refuses its own signed URL (403)")
 
     # Writing
 
@@ -194,7 +196,7 @@ class HubStore(HttpStore):
                 self._commit_changes(changes)
             queue.changes.clear()
 
-    def _commit_changes(self, changes: list[Any], parent: str | None = None) -> None:
+    def _commit_changes(self, changes: list[Any]) -> None:
         def commit(api: hub.HfApi) -> str:
             return api.create_commit(
                 self._repo,
@@ -202,7 +204,6 @@ class HubStore(HttpStore):
                 commit_message=f"Update {len(changes)} files with shardify",
                 repo_type="dataset",
                 revision=self._branch,
-                parent_commit=parent,
             ).oid
 
         self._commit = self._call("", commit, retry_seconds())

@@ -13,7 +13,7 @@ from shardify.storage.base import Store
 from shardify.storage.errors import BusyError, StorageError
 
 Swap = Callable[[Callable[[bytes | None], bytes]], None]
-"""Replaces the file by a function of its content, atomically, or raises BusyError."""
+"""Replaces the file by a function of its content. It raises BusyError if it loses a race."""
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from shardify.storage.base import Check, FileInfo, Store
 from shardify.storage.errors import BusyError, MissingFileError, StorageError
+from shardify.storage.settings import format_size
 
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a file that is being written, or whose writer was killed."""
@@ -55,19 +56,21 @@ class LocalStore(Store):
     def read_into(
         self, path: str, offset: int, out: memoryview, check: Check | None = None
     ) -> None:
-        with self._explained(path, "read"):
-            descriptor = os.open(self.locate(path), os.O_RDONLY)
-            try:
-                filled = 0
-                while filled < len(out):
-                    count = os.preadv(descriptor, [out[filled:]], offset + filled)
-                    if not count:
-                        raise self.cut_short(path, offset + len(out))
-                    filled += count
-            finally:
-                os.close(descriptor)
+        with self._explained(path, "read"), _descriptor(self.locate(path)) as descriptor:
+            filled = 0
+            while filled < len(out):
+                count = os.preadv(descriptor, [out[filled:]], offset + filled)
+                if not count:
+                    raise self.cut_short(path, offset + len(out))
+                filled += count
         if check:
             check(out)
+
+    def expect(self, path: str, offset: int, size: int) -> None:
+        """The kernel fetches them meanwhile, so that a cold disk has many reads in flight."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), _descriptor(self.locate(path)) as descriptor:
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def open(self, path: str) -> BinaryIO:
         with self._explained(path, "read"):
@@ -88,7 +91,8 @@ class LocalStore(Store):
             finally:
                 partial.unlink(missing_ok=True)
             for folder in Path(path).parents:
-                _sync_folder(self.root / folder)
+                with _descriptor(self.root / folder) as descriptor:
+                    os.fsync(descriptor)
 
     def delete(self, path: str) -> None:
         with self._explained(path, "remove"):
@@ -113,10 +117,16 @@ class LocalStore(Store):
             self.delete(path)
             lock.release()
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(
+    def check_room(self, needed: int) -> None:
+        free = shutil.disk_usage(
             next(p for p in (self.root, *self.root.parents) if p.exists())
         ).free
+        if free < needed:
+            raise StorageError(
+                f"{self.url} has {format_size(free)} free, and the shards need about "
+                f"{format_size(needed)}. Free some space, choose another destination, or store "
+                "less with --fields, --arrays zstd or --max-side."
+            )
 
     @contextmanager
     def _explained(self, path: str, action: str) -> Iterator[None]:
@@ -131,9 +141,10 @@ class LocalStore(Store):
             ) from error
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+@contextmanager
+def _descriptor(path: str | Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import boto3
 import botocore
@@ -106,7 +106,7 @@ class S3Store(HttpStore):
         )
         return Target(url, time.time() + URL_SECONDS / 2)
 
-    def _refused(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> NoReturn:
+    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
         # Only these two: the rest of the body may echo keys and signatures.
         said = dict(
             re.findall(r"<(Code|Region)>([\w-]+)</", response.read().decode(errors="replace"))
@@ -115,10 +115,10 @@ class S3Store(HttpStore):
         if region and region != self._client().meta.region_name:
             self._region = region
             self._session.get().targets.clear()
-            raise TransientError(f"the bucket is in {region}")
+            return TransientError(f"the bucket is in {region}")
         if response.status != 404 and (not fresh or said.get("Code") == "RequestTimeout"):
-            raise TransientError("the signature has expired")
-        raise self._explain(path, response.status, said.get("Code", ""))
+            return TransientError("the signature has expired")
+        return self._explain(path, response.status, said.get("Code", ""))
 
     def _explain(self, path: str, status: int, code: str) -> StorageError:
         place = self.locate(path)

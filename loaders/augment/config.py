@@ -1,0 +1,209 @@
+"""Every number of the recipe. Each class's defaults are those of the official InFlux++ loader."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from shardify.storage import SettingError, parse_settings, read_yaml
+
+Range = tuple[float, float]
+POSITIVE = (1e-9, math.inf)
+NOT_NEGATIVE = (0, math.inf)
+UNIT = (0, 1)
+
+
+class _Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    _limits: ClassVar[dict[str, Range]] = {}
+
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            numbers = value if isinstance(value, tuple | list) else (value,)
+            if not all(isinstance(number, int | float) for number in numbers):
+                continue
+            anything = (-math.inf, math.inf)
+            low, high = UNIT if name.endswith("chance") else self._limits.get(name, anything)
+            if not all(math.isfinite(number) and low <= number <= high for number in numbers):
+                raise SettingError(f"`{name}` is {value}, but must lie between {low} and {high}")
+            if list(numbers) != sorted(numbers):
+                raise SettingError(f"`{name}` is {value}, but a range goes from low to high")
+
+
+class Lens(_Config, frozen=True):
+    """Displacements are in pixels of a 1280 x 720 image, and scale with the diagonal."""
+
+    mode: Literal["radial", "radtan"] = "radial"
+    corner_px: Range = (-50, 80)
+    corner_mean_px: float = 20
+    """At `corner_mean_focal_px`; it grows by `corner_mean_slope` per pixel of focal length."""
+    corner_mean_focal_px: float = 1500
+    corner_mean_slope: float = 60 / 28500
+    corner_std_px: float = 50
+    top_factor: Range = (-0.1, 0.5)
+    top_factor_mean: float = 1 / 7
+    top_factor_std: float = 0.15
+    top_px: Range = (-25, 40)
+    tangential_std: float = 1e-4
+    per_frame: bool = False
+    no_border: bool = False
+    """Zoom in just enough to leave no black border."""
+
+    _limits = {"corner_std_px": POSITIVE, "top_factor_std": POSITIVE, "tangential_std": (0, 0.01)}
+
+
+class Resize(_Config, frozen=True):
+    aspect: Range = (0.5, 0.632812)
+    """H / W, drawn once for each batch."""
+    area: int = 102_400
+    multiple: int = 14
+
+    _limits = {"aspect": (0.01, 100), "area": (1, 2**25), "multiple": (1, 1024)}
+
+
+class Gamma(_Config, frozen=True):
+    chance: float = 0.8
+    exponent: Range = (0.8, 1.8)
+
+    _limits = {"exponent": POSITIVE}
+
+
+class ToneCurve(_Config, frozen=True):
+    chance: float = 0.5
+    low_mean: float = 0.25
+    high_mean: float = 0.75
+    std: float = 0.1
+
+    _limits = {"low_mean": UNIT, "high_mean": UNIT, "std": NOT_NEGATIVE}
+
+
+class BrightnessContrast(_Config, frozen=True):
+    chance: float = 0.5
+    brightness: Range = (-0.2, 0.2)
+    contrast: Range = (-0.2, 0.2)
+
+    _limits = {"brightness": (-1, 1), "contrast": (-1, math.inf)}
+
+
+class ColourJitter(_Config, frozen=True):
+    chance: float = 0.4
+    brightness: Range = (0.8, 1.2)
+    contrast: Range = (0.8, 1.2)
+    saturation: Range = (0.8, 1.2)
+    hue: Range = (-0.2, 0.2)
+
+    _limits = dict.fromkeys(("brightness", "contrast", "saturation"), NOT_NEGATIVE) | {
+        "hue": (-0.5, 0.5)
+    }
+
+
+class Monochrome(_Config, frozen=True):
+    grey_chance: float = 0.1
+    sepia_chance: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.grey_chance + self.sepia_chance > 1:
+            raise SettingError("`grey_chance` and `sepia_chance` add up to more than 1")
+
+
+class GaussianNoise(_Config, frozen=True):
+    chance: float = 0.75
+    variance: Range = (5, 112)
+    """On the 0-255 scale, at the source's size."""
+
+    _limits = {"variance": NOT_NEGATIVE}
+
+
+class Jpeg(_Config, frozen=True):
+    chance: float = 1
+    quality: Range = (20, 100)
+
+    _limits = {"quality": (1, 100)}
+
+
+class SensorNoise(_Config, frozen=True):
+    chance: float = 0.5
+    intensity: Range = (0.1, 0.5)
+    hue: Range = (0.01, 0.05)
+
+    _limits = {"intensity": UNIT, "hue": UNIT}
+
+
+class Photometric(_Config, frozen=True):
+    """The steps run in this order; None leaves one out."""
+
+    gamma: Gamma | None = Gamma()
+    tone_curve: ToneCurve | None = ToneCurve()
+    brightness_contrast: BrightnessContrast | None = BrightnessContrast()
+    colour_jitter: ColourJitter | None = ColourJitter()
+    monochrome: Monochrome | None = Monochrome()
+    gaussian_noise: GaussianNoise | None = GaussianNoise()
+    jpeg: Jpeg | None = Jpeg()
+    sensor_noise: SensorNoise | None = SensorNoise()
+    per_frame: bool = False
+    in_evaluation: bool = False
+    """Apply them with `shuffle=False` too."""
+
+
+class AugmentConfig(_Config, frozen=True):
+    """By default, nothing is done."""
+
+    lens: Lens | None = None
+    resize: Resize | None = None
+    crop: float = 0
+    """Cut up to this fraction off one side of each axis."""
+    crop_chance: float = 0.5
+    stretch: bool = False
+    stretch_chance: float = 0.5
+    flip: bool = False
+    flip_chance: float = 0.5
+    zoom: Range = (1, 1)
+    photometric: Photometric | None = None
+
+    _limits = {"crop": (0, 0.9), "zoom": (0.25, 16)}
+
+
+PRESETS = {
+    "distort": AugmentConfig(lens=Lens()),
+    "influx_pp": AugmentConfig(lens=Lens(), resize=Resize(), photometric=Photometric()),
+    "influx_pp_radtan": AugmentConfig(
+        lens=Lens("radtan"), resize=Resize(), photometric=Photometric()
+    ),
+}
+
+Augment = AugmentConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def load_config(augment: Augment) -> AugmentConfig:
+    """From a preset's name, a YAML file, a config, or a mapping with an optional `preset`."""
+    place = "augment"
+    if isinstance(augment, os.PathLike) or str(augment).lower().endswith((".yaml", ".yml")):
+        place = str(augment)
+        augment = read_yaml(place)
+    elif isinstance(augment, str):
+        augment = {"preset": augment}
+    if not isinstance(augment, Mapping):
+        return parse_settings(_plain(augment or {}), AugmentConfig, place)
+    changes = _plain(augment)
+    preset = changes.pop("preset", None)
+    if preset not in (None, *PRESETS):
+        raise SettingError(
+            f"{place}: there is no preset {preset!r}. Choose one of {', '.join(PRESETS)}, "
+            "or give a .yaml file."
+        )
+    base = _plain(PRESETS[preset]) if preset else {}
+    return parse_settings(_merge(base, changes), AugmentConfig, place)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
+    return changes

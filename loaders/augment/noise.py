@@ -1,0 +1,117 @@
+"""Noise and JPEG, scaled to have the effect that they would have before the reduction.
+
+The last column of each step's draws is the reduction, in source pixels per output pixel.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loaders.augment.colour import LUMA, luma, mix_channels
+from loaders.augment.keyed import Floats
+from loaders.augment.rows import columns, upload
+
+BANK_SIZE = 2**22
+BICUBIC_NOISE_GAIN = 0.81
+"""An antialiased bicubic reduction by r leaves 0.81 / r of white noise."""
+
+# The quantisation tables of the JPEG standard, Annex K.
+LUMA_STEPS = np.array(
+    [
+        [16, 11, 10, 16, 24, 40, 51, 61],
+        [12, 12, 14, 19, 26, 58, 60, 55],
+        [14, 13, 16, 24, 40, 57, 69, 56],
+        [14, 17, 22, 29, 51, 87, 80, 62],
+        [18, 22, 37, 56, 68, 109, 103, 77],
+        [24, 35, 55, 64, 81, 104, 113, 92],
+        [49, 64, 78, 87, 103, 121, 120, 101],
+        [72, 92, 95, 98, 112, 100, 103, 99],
+    ]
+)
+CHROMA_STEPS = np.full((8, 8), 99)
+CHROMA_STEPS[:4, :4] = [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]]
+YCC_FROM_RGB = np.array([LUMA, (np.eye(3)[2] - LUMA) / 1.772, (np.eye(3)[0] - LUMA) / 1.402])
+RGB_FROM_YCC = np.linalg.inv(YCC_FROM_RGB)
+DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / 2
+DCT[0] /= math.sqrt(2)
+
+
+@cache
+def _bank(device: torch.device, laps: int) -> Tensor:
+    # With a seeded bank, noise is a function of an offset: keyed, cheap and equal on all devices.
+    values = np.random.default_rng(0).standard_normal(BANK_SIZE, np.float32)
+    with torch.inference_mode(False):
+        return upload(values, device).repeat(laps + 1)
+
+
+def _white_noise(offsets: Floats, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    count = math.prod(shape)
+    windows = _bank(device, math.ceil(count / BANK_SIZE)).unfold(0, count, 1)
+    return windows[upload(offsets.astype(np.int64), device)].view(-1, *shape)
+
+
+def _surviving(reduction: Floats) -> Floats:
+    return np.where(reduction > 1, np.maximum(BICUBIC_NOISE_GAIN / reduction, 2 - reduction), 1)
+
+
+def gaussian_noise(rgb: Tensor, draws: Floats) -> Tensor:
+    variance, offset, reduction = draws.T
+    (sigma,) = columns((np.sqrt(variance) / 255 * _surviving(reduction))[:, None], rgb.device, 4)
+    return rgb.addcmul_(_white_noise(offset, rgb.shape[1:], rgb.device), sigma)
+
+
+def sensor_noise(rgb: Tensor, draws: Floats) -> Tensor:
+    """Sparse photon counts that lift dark areas most, and a little noise in the hue."""
+    strength, hue, offset, reduction = draws.T
+    surviving = _surviving(reduction)
+    angle = 2 * np.pi * hue * strength * surviving / math.sqrt(3)
+    intensity, gain, turn = columns(np.column_stack([strength, surviving, angle]), rgb.device, 4)
+    shot, swirl = _white_noise(offset, (2, *rgb.shape[2:]), rgb.device).chunk(2, dim=1)
+    rate = luma(rgb[..., ::4, ::4]).std(dim=(2, 3), keepdim=True, correction=0) * intensity
+    lift = shot.mul_(gain * rate.sqrt() * intensity).add_(rate * intensity)
+    rgb = rgb.addcmul_(rgb.roll(1, 1).sub_(rgb.roll(-1, 1)), swirl.mul_(turn))
+    return rgb.mul_(1 - lift).add_(lift)
+
+
+def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
+    """JPEG's losses. Halved chroma (4:2:0) shows only if the picture is not reduced."""
+    quality, reduction = draws.T
+    height, width = rgb.shape[2:]
+    block = 16 if halve_chroma else 8
+    padded = functional.pad(rgb, (0, -width % block, 0, -height % block), "replicate")
+    planes = mix_channels(padded, YCC_FROM_RGB[None])
+    planes[:, :1].sub_(128 / 255)
+    luma_steps = _steps(LUMA_STEPS, quality, reduction)
+    chroma_steps = _steps(CHROMA_STEPS, quality, reduction if halve_chroma else reduction / 2)
+    if halve_chroma:
+        chroma = _quantise(functional.avg_pool2d(planes[:, 1:], 2), chroma_steps[:, None])
+        chroma = functional.interpolate(chroma, scale_factor=2, mode="bilinear")
+        planes = torch.cat([_quantise(planes[:, :1], luma_steps[:, None]), chroma], dim=1)
+    else:
+        planes = _quantise(planes, np.stack([luma_steps, chroma_steps, chroma_steps], axis=1))
+    planes[:, :1].add_(128 / 255)
+    return mix_channels(planes[..., :height, :width], RGB_FROM_YCC[None])
+
+
+def _steps(table: Floats, quality: Floats, reduction: Floats) -> Floats:
+    """(N, 8, 8). Reduced by r, frequency k is the source's k / r, with 1 / r of its error."""
+    percent = np.where(quality < 50, 5000 / quality, 200 - 2 * quality)[:, None, None]
+    reduction = np.maximum(reduction, 1)
+    frequency = np.rint(np.arange(8) / reduction[:, None]).astype(int)
+    steps = np.floor(table[frequency[:, :, None], frequency[:, None]] * percent / 100 + 0.5)
+    return np.asarray(steps.clip(1, 255) / (255 * reduction[:, None, None]))
+
+
+def _quantise(planes: Tensor, steps: Floats) -> Tensor:
+    count, channels, height, width = planes.shape
+    dct = upload(DCT, planes.device)
+    across = planes.reshape(-1, 8) @ dct.T
+    coefficients = (dct @ across.view(-1, 8, width)).view(count, channels, -1, 8, width)
+    step = upload(steps[:, :, None], planes.device).repeat(1, 1, 1, 1, width // 8)
+    coefficients = coefficients.div_(step).round_().mul_(step)
+    across = dct.T @ coefficients.view(-1, 8, width)
+    return (across.view(-1, 8) @ dct).view(count, channels, height, width)

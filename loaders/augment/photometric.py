@@ -1,0 +1,98 @@
+"""Drawing the colour and noise steps on the host, and running them in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from loaders.augment import colour, noise
+from loaders.augment.config import Photometric
+from loaders.augment.keyed import Flags, Floats, Keys, between, normal
+from loaders.augment.rows import put_rows, take_rows
+
+CHROMA_SHOWS_BELOW = 1.5
+"""The reduction beyond which halved chroma is no longer seen."""
+NOISE_STRIDE = 2_592_223
+"""Odd, so that no two frames of a clip get the same part of the bank."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    apply: Callable[[Tensor, Floats], Tensor]
+    chosen: Flags
+    draws: Floats
+
+    def __getitem__(self, rows: Any) -> "Step":
+        return Step(self.apply, self.chosen[rows], self.draws[rows])
+
+
+def draw_steps(config: Photometric, keys: Keys, length: int, reduction: Floats) -> list[Step]:
+    """For clips of `length` frames. `reduction` and the results have a row for each frame."""
+    time = np.arange(length)
+    frame_keys = keys.child("colour")[:, None].child(time * config.per_frame)
+    uniform = iter(frame_keys.uniform(40).reshape(8, 5, -1))
+    starts = keys.child("noise").uniform(2)[..., None] * noise.BANK_SIZE // 1
+    offsets = ((starts + time * NOISE_STRIDE) % noise.BANK_SIZE).reshape(2, -1)
+    steps = []
+
+    def add(apply: Callable[[Tensor, Floats], Tensor], chosen: Flags, *draws: Any) -> None:
+        steps.append(Step(apply, chosen, np.column_stack(draws)))
+
+    u = next(uniform)
+    if gamma := config.gamma:
+        add(colour.gamma, u[0] < gamma.chance, between(u[1], gamma.exponent))
+    u = next(uniform)
+    if tone := config.tone_curve:
+        low, high = (tone.std * normal(u[1:3]) + [[tone.low_mean], [tone.high_mean]]).clip(0, 1)
+        add(colour.tone_curve, u[0] < tone.chance, low, high)
+    u = next(uniform)
+    if level := config.brightness_contrast:
+        values = between(u[1], level.brightness), between(u[2], level.contrast)
+        add(colour.brightness_contrast, u[0] < level.chance, *values)
+    u = next(uniform)
+    if jitter := config.colour_jitter:
+        ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
+        add(colour.colour_jitter, u[0] < jitter.chance, *map(between, u[1:], ranges))
+    u = next(uniform)
+    if mono := config.monochrome:
+        add(
+            colour.monochrome, u[0] < mono.grey_chance + mono.sepia_chance, u[0] < mono.sepia_chance
+        )
+    u = next(uniform)
+    if gauss := config.gaussian_noise:
+        add(
+            noise.gaussian_noise,
+            u[0] < gauss.chance,
+            between(u[1], gauss.variance),
+            offsets[0],
+            reduction,
+        )
+    u = next(uniform)
+    if jpeg := config.jpeg:
+        for halved in (True, False):
+            chosen = (u[0] < jpeg.chance) & ((reduction < CHROMA_SHOWS_BELOW) == halved)
+            add(
+                partial(noise.jpeg, halve_chroma=halved),
+                chosen,
+                between(u[1], jpeg.quality).round(),
+                reduction,
+            )
+    u = next(uniform)
+    if sensor := config.sensor_noise:
+        values = between(u[1], sensor.intensity), between(u[2], sensor.hue)
+        add(noise.sensor_noise, u[0] < sensor.chance, *values, offsets[1], reduction)
+    return steps
+
+
+def run_steps(rgb: Tensor, steps: list[Step]) -> Tensor:
+    """Overwrites `rgb`. The host knows who drew a step, so the others cost nothing."""
+    for step in steps:
+        rows = np.flatnonzero(step.chosen)
+        if len(rows) == len(rgb):
+            rgb = step.apply(rgb, step.draws).clamp_(0, 1)
+        elif len(rows):
+            put_rows(rgb, rows, step.apply(take_rows(rgb, rows), step.draws[rows]).clamp_(0, 1))
+    return rgb

@@ -1,0 +1,160 @@
+"""Where any pixel of any frame is at any time, seen from any camera of its sequence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loaders.augment.augmenter import Allocate, full_precision
+from loaders.tracks.follow import follow_points
+from loaders.tracks.views import View
+from shardify.storage import SettingError
+
+_VIEW_KEYS = ("depth", "K", "distortion", "world_from_camera")
+MESH_KEYS = ("bindings", "mesh_vertices", "mesh_faces", "mesh_origin")
+
+
+@dataclass(frozen=True)
+class Tracks:
+    """`...` is (H, W), or (P,) for chosen pixels. Only `valid` points mean anything."""
+
+    world: Tensor  # B 3 ...
+    camera: Tensor  # B 3 ..., in the reference camera's axes
+    pixels: Tensor  # B 2 ..., (x, y) in its distorted image; NaN if behind it
+    valid: Tensor  # B ...
+    visible: Tensor  # B ..., in the reference view at the target time
+
+
+def query_tracks(
+    batch: Mapping[str, Any],
+    *,
+    target_time: int,
+    source_time: int | None = None,
+    source_view: int = 0,
+    reference_view: int | None = None,
+    reference_time: int | None = None,
+    pixels: Tensor | None = None,
+) -> Tracks:
+    """Follow the pixels of (`source_view`, `source_time`) to `target_time`.
+
+    Times count the clip's frames. `source_time=None` is the loader's query frame, and needs the
+    field "tracks"; any other needs "bindings". The reference camera is by default the source
+    view's at the target time. `pixels` holds integer (column, row) pairs: (P, 2) or (B, P, 2).
+    """
+    needed = "tracks" if source_time is None else "bindings"
+    if needed not in batch:
+        raise SettingError(f"With source_time={source_time}, the loader's fields need {needed!r}.")
+    has_views = batch["K"].ndim == 5
+    reference_view = source_view if reference_view is None else reference_view
+    if not has_views and (source_view or reference_view):
+        raise SettingError("This batch has one view. Pass views=N to the loader.")
+
+    def of_view(view: int, *keys: str) -> dict[str, Tensor]:
+        return {key: batch[key][:, view] if has_views else batch[key] for key in keys}
+
+    count, (height, width) = len(batch["K"]), batch["depth"].shape[-2:]
+    shape: Sequence[int] = (height, width)
+    places = None
+    if pixels is not None:
+        if pixels.is_floating_point() or pixels.shape[-1] != 2:
+            raise SettingError(
+                "`pixels` must hold integer (column, row) pairs: (P, 2) or (B, P, 2)."
+            )
+        column, row = pixels.to(batch["K"].device).long().expand(count, -1, 2).unbind(-1)
+        places, shape = row.clamp(0, height - 1) * width + column.clamp(0, width - 1), row.shape[1:]
+
+    with torch.no_grad(), full_precision(batch["K"].device):
+        if source_time is None:
+            own = of_view(source_view, "tracks", "tracks_valid")
+            world, valid = (
+                _pick(own["tracks"][:, target_time], places),
+                _pick(own["tracks_valid"], places),
+            )
+        else:
+            own = of_view(source_view, *_VIEW_KEYS, *MESH_KEYS)
+            tracks, valid = decode_tracks(
+                own, own["bindings"][:, source_time], source_time, target_time, places
+            )
+            world = tracks[:, 0]
+        if pixels is not None:
+            valid = valid & (places == row * width + column) & (column >= 0) & (column < width)
+        reference = of_view(reference_view, *_VIEW_KEYS)
+        camera = View(reference, target_time if reference_time is None else reference_time)
+        points = camera.to_camera(world)
+        found = {
+            "world": world,
+            "camera": points,
+            "pixels": torch.stack(camera.project(points), dim=1),
+            "valid": valid,
+            "visible": visible_in(View(reference, target_time), world) & valid,
+        }
+    return Tracks(**{name: values.unflatten(-1, shape) for name, values in found.items()})
+
+
+def decode_tracks(
+    batch: Mapping[str, Tensor],
+    layers: Tensor,
+    source_time: int,
+    target_time: int | None = None,
+    places: Tensor | None = None,
+    *,
+    distorted: bool = True,
+    empty: Allocate | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(N, T, 3, P) world points, 0 where not valid, and (N, P) validity. None means all times."""
+    view = View(batch, source_time)
+    height, width = view.depth.shape[1:]
+    depth, layers = _pick(view.depth, places), _pick(layers, places)
+    if places is None:
+        down, across = (
+            torch.arange(n, dtype=torch.float32, device=depth.device) for n in (height, width)
+        )
+        columns, rows = across.repeat(height), down[:, None].expand(-1, width).flatten()
+    else:
+        columns, rows = (places % width).float(), (places // width).float()
+    offsets = view.unproject(columns, rows, depth, distorted=distorted)
+
+    vertices = batch["mesh_vertices"]
+    targets = vertices if target_time is None else vertices[:, target_time, None]
+    near_mesh = offsets + (view.position - batch["mesh_origin"][..., None])
+    has_depth = depth > 0
+    (views, points), moved, accepted = follow_points(
+        near_mesh,
+        layers[:, 1:] * has_depth[:, None],
+        vertices[:, source_time],
+        targets,
+        batch["mesh_faces"],
+    )
+    valid = (layers[:, 0] > 0) & has_depth
+    valid[views, points] |= accepted
+    world = offsets.add_(view.position).mul_(valid[:, None])
+
+    shape = (len(world), targets.shape[1], *world.shape[1:])
+    tracks = empty(shape, world.dtype) if empty else world.new_empty(shape)
+    tracks.copy_(world[:, None])
+    # Time by time, so that each write stays within a few rows of memory.
+    flat = (views * tracks.stride(0) + points)[None] + torch.arange(3, device=points.device)[
+        :, None
+    ] * world.shape[2]
+    for time, step in enumerate(moved.view(len(moved), shape[1], 3).unbind(1)):
+        tracks.view(-1)[time * tracks.stride(1) :].scatter_add_(
+            0, flat.view(-1), step.T.reshape(-1)
+        )
+    return tracks, valid
+
+
+def visible_in(view: View, world: Tensor, *, distorted: bool = True) -> Tensor:
+    points = view.to_camera(world)
+    return view.sees(*view.project(points, distorted=distorted), points[:, 2])
+
+
+def _pick(maps: Tensor, places: Tensor | None) -> Tensor:
+    """(N, ..., H, W) to (N, ..., P)."""
+    flat = maps.flatten(-2)
+    if places is None:
+        return flat
+    return flat.gather(
+        -1, places.view(len(flat), *[1] * (flat.ndim - 2), -1).expand(*flat.shape[:-1], -1)
+    )

@@ -1,0 +1,89 @@
+"""On the host: the triangles that a clip's pixels are bound to, in the clip's frames only."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardify.format.arrays import Array
+from shardify.format.index import Span
+from shardify.format.manifest import MeshInfo
+from shardify.format.mesh import decode_head, decode_vertices, head_span
+
+Fetch = Callable[[list[Span]], list[memoryview]]
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    layers: Array
+    """(Q, L, H, W). Layer 0 is 1 for static pixels; the others hold faces from 1, or 0 for none."""
+    vertices: Array
+    """(T, M, 3), from `origin`, so that float32 holds far from the world's."""
+    faces: Array
+    origin: Array
+
+
+def make_surface(
+    meshes: Sequence[MeshInfo | None],
+    statics: Sequence[Array],
+    bindings: Sequence[Array],
+    placements: Array,
+    fetch: Fetch,
+) -> Surface:
+    """`statics` and `bindings` are those of the Q query frames; `placements` is (T, parts, 13)."""
+    height, width = statics[0].shape
+    time = np.concatenate([np.full(binding.shape[1], q) for q, binding in enumerate(bindings)])
+    part, pixel, face = np.concatenate(bindings, axis=1).astype(np.int64)
+    inside = (pixel >= 0) & (pixel < height * width)
+    static = np.stack(statics).reshape(len(statics), -1) > 0
+
+    number = np.zeros(len(face), np.int32)
+    vertices, faces = [np.zeros((len(placements), 0, 3))], [np.zeros((0, 3), np.int64)]
+    for n in np.unique(part).tolist():
+        own = (part == n) & inside
+        if (mesh := meshes[n]) is None:
+            static[time[own], pixel[own]] = False  # it moves, but no one knows how
+            continue
+        own &= (face >= 0) & (face < mesh.faces)
+        used, renumbered = _compact(face[own], mesh.faces)
+        all_faces, frame_spans = decode_head(mesh, fetch([head_span(mesh)])[0])
+        corners, own_faces = _compact(all_faces[used], mesh.vertices)
+        number[own] = 1 + sum(map(len, faces)) + renumbered
+        faces.append(own_faces + sum(v.shape[1] for v in vertices))
+
+        stored = fetch([frame_spans[int(frame)] for frame in placements[:, n, 0]])
+        local = np.stack([decode_vertices(mesh, data)[corners] for data in stored])
+        affine = placements[:, n, 1:].reshape(-1, 3, 4)
+        vertices.append(local @ affine[..., :3].transpose(0, 2, 1) + affine[:, None, :, 3])
+
+    world = np.concatenate(vertices, axis=1)
+    finite = world[0][np.isfinite(world[0]).all(axis=1)]
+    origin = (finite.mean(axis=0) if len(finite) else np.zeros(3)).astype(np.float32)
+    bound = number > 0
+    layers = [
+        static.astype(np.int32),
+        *_layers(time[bound] * static.shape[1] + pixel[bound], number[bound], static.shape),
+    ]
+    stacked = np.stack(layers, axis=1).reshape(len(statics), -1, height, width)
+    return Surface(stacked, (world - origin).astype(np.float32), np.concatenate(faces), origin)
+
+
+def _compact(numbers: Array, count: int) -> tuple[Array, Array]:
+    """The distinct `numbers`, all below `count`, and each one's place among them."""
+    present = np.zeros(count, bool)
+    present[numbers] = True
+    return np.flatnonzero(present), (np.cumsum(present) - 1)[numbers]
+
+
+def _layers(places: Array, faces: Array, shape: tuple[int, ...]) -> list[Array]:
+    """Dense maps. A pixel's later bindings lie in later layers, and win if they are accepted."""
+    layers: list[Array] = []
+    while len(places):
+        last = np.full(np.prod(shape), -1, np.int32)
+        np.maximum.at(last, places, np.arange(len(places), dtype=np.int32))
+        on_top = last[places] == np.arange(len(places))
+        layer = np.zeros(np.prod(shape), np.int32)
+        layer[places[on_top]] = faces[on_top]
+        layers.insert(0, layer.reshape(shape))
+        places, faces = places[~on_top], faces[~on_top]
+    return layers

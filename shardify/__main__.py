@@ -1,0 +1,5 @@
+"""`python -m shardify`."""
+
+from shardify.cli import main
+
+main()

@@ -1,0 +1,144 @@
+"""The commands that write datasets."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument, Option
+
+import shardify
+from shardify.cli.inspecting import Workers, print_table
+from shardify.convert.plan import GroupPlan
+from shardify.manage.copy import copy as copy_dataset
+from shardify.manage.describe import describe
+from shardify.storage.settings import format_size
+
+PLACE = "A path, s3://bucket/prefix or hf://datasets/owner/name[@revision]."
+Scratch = Annotated[
+    str | None, Option(metavar="DIR", help="For unpacked archives and uploads.  [default: TMPDIR]")
+]
+Public = Annotated[bool, Option("--public", help="Make a new Hub repository public.")]
+Restricted = Annotated[
+    bool, Option("--allow-restricted", help="Put human meshes on the Hub, if you may.")
+]
+
+
+def convert(
+    release: Annotated[str, Argument(metavar="SOURCE", help=PLACE)],
+    dest: Annotated[str, Argument(metavar="DEST", help="Likewise; new or empty.")],
+    fields: Annotated[
+        str | None, Option(metavar="A,B", help="Such as rgb,camera,depth.  [default: all]")
+    ] = None,
+    scenes: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Only these; may be repeated.")
+    ] = None,
+    shard_size: Annotated[str | None, Option(metavar="SIZE", help="[default: 1GB]")] = None,
+    workers: Workers = None,
+    png: Annotated[
+        str | None,
+        Option(metavar="fast|keep", help="Repack losslessly, or copy the bytes.  [default: fast]"),
+    ] = None,
+    arrays: Annotated[
+        str | None, Option(metavar="npy|zstd", help="zstd is lossless and smaller.  [default: npy]")
+    ] = None,
+    normals: Annotated[
+        str | None, Option(metavar="source|float16", help="float16 halves them.  [default: source]")
+    ] = None,
+    max_side: Annotated[
+        int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="0.8,0.1,0.1|FILE.json", help="[default: the official one]")
+    ] = None,
+    split_seed: Annotated[int | None, Option(help="[default: 42]")] = None,
+    only_split: Annotated[str | None, Option(metavar="NAME", help="Convert one split.")] = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Finish without the bad scenes.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan, and write nothing.")
+    ] = False,
+    part: Annotated[str | None, Option(metavar="K/N", help="Do one of N jobs' share.")] = None,
+    executor: Annotated[str | None, Option(metavar="local|ray", help="[default: local]")] = None,
+    source: Annotated[
+        str | None,
+        Option(metavar="KIND", help="influx-synth, influx-real or syn4d.  [default: detected]"),
+    ] = None,
+    scratch: Scratch = None,
+    public: Public = False,
+    allow_restricted: Restricted = False,
+    config: Annotated[
+        str | None, Option(metavar="FILE.yaml", help="These options, by name.")
+    ] = None,
+) -> None:
+    """Convert a release into shards. Run it again to finish or mend them."""
+    # A flag that is not given leaves the config file's value alone.
+    options = {
+        k: v
+        for k, v in locals().items()
+        if v is not False and v != [] and k not in ("release", "dest")
+    }
+    try:
+        outcome = shardify.convert(release, dest, **options)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        sys.exit(130)
+    if outcome.status == "planned":
+        _print_plan(outcome.groups, resized=max_side is not None)
+    elif outcome.manifest is None:
+        print(f"This part is done. The last to finish writes the manifest of {dest}.")
+    else:
+        summary = describe(outcome.manifest)
+        lead = {
+            "converted": f"Converted to {dest}",
+            "rebuilt": f"Rebuilt the missing files of {dest}",
+            "unchanged": f"Nothing to do; {dest} is already complete",
+        }[outcome.status]
+        print(
+            f"{lead}: {summary['scenes']:,} scenes, {summary['frames']:,} frames, "
+            f"{summary['shards']:,} shards, {format_size(summary['bytes'])}."
+        )
+        for name, cause in outcome.manifest.skipped.items():
+            print(f"Skipped {name}: {cause}", file=sys.stderr)
+
+
+def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
+    print_table(
+        [
+            ("Scene", "Split", "Fields"),
+            *((n, g.split, ", ".join(g.fields)) for g in groups for n in g.scene_names),
+        ]
+    )
+    scenes = [scene for group in groups for scene in group.scenes]
+    size = format_size(sum(group.estimated_bytes for group in groups))
+    scratch = format_size(max(scene.scratch_bytes for scene in scenes))
+    print(
+        f"\n{len(scenes):,} scenes in {len(groups):,} groups: about {size} of shards, "
+        f"and {scratch} of scratch space or more."
+    )
+    if not resized and any(
+        f.path.lower().endswith(".mp4") and len(s.files) == 1 for s in scenes for f in s.files
+    ):
+        print(
+            f"Warning: full-size PNGs are far larger than the videos: about {size}. "
+            "--max-side 1280 or --only-split val stores less.",
+            file=sys.stderr,
+        )
+
+
+def copy(
+    source: Annotated[str, Argument(metavar="FROM", help=PLACE)],
+    dest: Annotated[str, Argument(metavar="TO", help="Likewise.")],
+    workers: Annotated[int | None, Option(min=1, help="Files at once.  [default: 8]")] = None,
+    public: Public = False,
+    allow_restricted: Restricted = False,
+    scratch: Scratch = None,
+) -> None:
+    """Copy a dataset, checking every file, with the manifest last. Run it again to finish."""
+    count = copy_dataset(
+        source,
+        dest,
+        workers=workers,
+        public=public,
+        allow_restricted=allow_restricted,
+        scratch=scratch,
+    )
+    print(f"Copied {count:,} files; {dest} is complete.")

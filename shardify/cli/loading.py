@@ -1,0 +1,105 @@
+"""The commands that run the loader. They import torch, so only when they run."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import shardify
+from shardify.cli.inspecting import Dest, Workers, print_table
+from shardify.storage import LocalStore
+
+Split = Annotated[str | None, Option(help="[default: all scenes]")]
+Fields = Annotated[str | None, Option(metavar="A,B", help="Such as rgb,depth,rays.")]
+Augment = Annotated[str, Option(metavar="PRESET|FILE.yaml|none")]
+
+
+def preview(
+    dest: Dest,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.png")] = Path("preview.png"),
+    split: Split = None,
+    scenes: Annotated[str | None, Option(metavar="GLOB")] = None,
+    fields: Fields = None,
+    augment: Augment = "influx_pp",
+    clips: Annotated[int, Option(min=1, max=32)] = 3,
+    clip_length: Annotated[int, Option(min=1, max=16)] = 4,
+    views: Annotated[int | None, Option(min=1, help="[default: 2, where there are views]")] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+) -> None:
+    """Save a contact sheet of augmented clips, with the lens's grid, depth, normals and tracks."""
+    from loaders.preview import preview_png
+
+    picture = preview_png(
+        dest,
+        split,
+        scenes,
+        fields,
+        None if augment == "none" else augment,
+        clips,
+        clip_length,
+        views,
+        seed,
+    )
+    LocalStore(output.parent).write(output.name, picture)
+    print(f"Saved {output}.")
+
+
+def bench(
+    dest: Dest,
+    split: Split = None,
+    fields: Fields = "rgb",
+    augment: Augment = "none",
+    batch_size: Annotated[int, Option(min=1)] = 8,
+    clip_length: Annotated[int, Option(min=1)] = 1,
+    size: Annotated[tuple[int, int] | None, Option(metavar="H W")] = None,
+    device: Annotated[str | None, Option(help="[default: the GPU, else the CPU]")] = None,
+    workers: Workers = None,
+    connections: Annotated[int, Option(min=1, help="Remote reads in flight.")] = 32,
+    seconds: Annotated[float, Option(min=0.1)] = 5,
+) -> None:
+    """Time the loader stage by stage, and say what to change."""
+    import torch
+
+    from loaders import ClipLoader
+    from loaders.bench import advise, measure, stage_table
+
+    loader = ClipLoader(
+        dest,
+        split,
+        shuffle=True,
+        steps_per_epoch=max(2, 50_000 // batch_size),
+        fields=fields or "rgb",
+        augment=None if augment == "none" else augment,
+        batch_size=batch_size,
+        clip_length=clip_length,
+        size=size,
+        dtype=torch.uint8 if augment == "none" else torch.float32,
+        device=device,
+        workers=workers,
+        connections=connections,
+    )
+    rate, stats = measure(loader, seconds)
+    megabytes = stats["bytes_read"] / stats["frames"] / 1e6
+    print(f"{rate:,.0f} frames/s to {loader.device}, at {megabytes:.2f} MB a frame\n")
+    print_table(stage_table(stats))
+    print(f"\n{advise(loader, stats)}")
+
+
+def demo(
+    folder: Annotated[Path, Argument(help="For the shards and the picture.")] = Path(
+        "shardify-demo"
+    ),
+) -> None:
+    """Render a small release, convert it, stream distorted clips and save a picture of them."""
+    from shardify.demo.release import write_release
+
+    shards = folder / "shards"
+    with tempfile.TemporaryDirectory() as release:
+        print("Rendering four zooming videos, packed as InFlux-Synth is ...", flush=True)
+        write_release(Path(release))
+        print(f"Converting them to {shards} ...", flush=True)
+        shardify.convert(release, shards, split="0.75,0.25", shard_size="20MB")
+    print("Streaming distorted clips ...", flush=True)
+    preview(str(shards), folder / "clips.png", augment="distort")
+    print(f"Next: shardify info {shards}")

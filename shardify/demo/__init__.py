@@ -1,0 +1,1 @@
+"""A small generated release, for the demo, the examples and the tests."""

@@ -1,0 +1,1 @@
+"""Looking after finished datasets: describe, verify, copy, publish."""

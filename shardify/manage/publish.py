@@ -1,0 +1,88 @@
+"""The last steps of writing a dataset, and what the Hub needs besides."""
+
+import io
+import re
+import textwrap
+from typing import Any
+
+from shardify.format import Manifest
+from shardify.format.manifest import MANIFEST, MeshInfo, decode_manifest
+from shardify.storage import MissingFileError, SettingError, Store
+
+CARD = "README.md"
+
+
+def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> None:
+    if store.is_hub and not mesh.redistributable and not allow_restricted:
+        raise SettingError(
+            f"The dataset holds human meshes, such as {mesh.name}, whose licence (BEDLAM2) forbids "
+            f"redistribution, and {store.url} is on the Hub. Convert without them, or pass "
+            "--allow-restricted if you have the right to put them there."
+        )
+
+
+def seal(store: Store, manifest: bytes) -> None:
+    """Write the manifest, once all else is durable."""
+    if store.is_hub:
+        try:
+            store.read(CARD)  # the owner's own is kept
+        except MissingFileError:
+            store.write(CARD, dataset_card(decode_manifest(manifest, MANIFEST)).encode())
+    store.flush()
+    store.write(MANIFEST, manifest)
+    store.flush()
+
+
+def dataset_card(manifest: Manifest) -> str:
+    from ruamel.yaml import YAML
+
+    credit = manifest.credit
+    header: dict[str, Any] = {
+        "pretty_name": f"{credit.title}, as shards",
+        "license": credit.license,
+    }
+    if credit.license == "other" and credit.url:
+        header |= {"license_name": "as-the-source", "license_link": credit.url}
+    # The viewer needs the same members in all samples of a configuration.
+    kinds: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    for group in sorted(manifest.groups, key=lambda group: len(group.members)):
+        kinds.setdefault(group.members, {}).setdefault(group.split, []).append(
+            f"{group.name}/**/*.tar"
+        )
+    header["configs"] = [
+        {
+            "config_name": "_".join(m.partition(".")[0] for m in members) if number else "default",
+            "data_files": [{"split": split, "path": paths} for split, paths in splits.items()],
+        }
+        for number, (members, splits) in enumerate(kinds.items())
+    ]
+    yaml, front = YAML(), io.StringIO()
+    yaml.dump(header | {"tags": ["webdataset", "shardify"]}, front)
+
+    rows = [
+        f"| {_plain(split)} | {scenes:,} | "
+        f"{sum(s.samples for g in manifest.groups if g.split == split for s in g.shards):,} |"
+        for split, scenes in manifest.splits.items()
+    ]
+    return "\n".join(
+        [
+            f"---\n{front.getvalue()}---\n",
+            f"# {_plain(credit.title)}, as shards\n",
+            "WebDataset shards keyed `scene/frame`, converted with shardify. "
+            f"Fields: {_plain(', '.join(manifest.fields))}.\n",
+            "| Split | Scenes | Frames |\n|---|---|---|",
+            *rows,
+            "\n## Licence and citation\n",
+            "The data belongs to the source's authors, under the source's terms.\n",
+            textwrap.indent(
+                f"Source: {credit.url or credit.title}\nLicence: {credit.license}\n\n"
+                f"{credit.citation}\n",
+                "    ",
+            ),
+        ]
+    )
+
+
+def _plain(text: str) -> str:
+    """One line that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|#&!~$:]", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,221 @@
+"""InFlux-Real: real videos with per-frame intrinsics, in any of the three published layouts."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shardify.format import Credit
+from shardify.format.arrays import Array
+from shardify.format.fields import MAX_FRAMES
+from shardify.sources.base import (
+    BadSceneError,
+    Camera,
+    Frame,
+    LazyFrame,
+    Release,
+    Request,
+    Scene,
+    SourceError,
+    intrinsics,
+)
+from shardify.sources.files import Entry, read_json, stored_entry
+from shardify.sources.influx_synth import INFLUX_PP_CITATION
+from shardify.sources.video import Picture, counted, rgb_frames, video_size
+from shardify.sources.workspace import Workspace
+from shardify.storage import FileInfo
+
+log = logging.getLogger("shardify")
+
+COUNTS, TRUTH = "video_frame_count_and_split{}.json", "gt_validation_dict{}.json"
+BENCHMARK_OF_SUFFIX = {"_v1": "influx", "_v2": "influx_pp_real", "": "influx"}
+"""In order of preference: the first release's videos are also in `influx/`."""
+PARAMETERS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
+INTRINSICS_KEYS = ("intrinsics_gt", "intrinsics_gt_extrapolated")
+LENS_KEYS = ("focal_length_mm", "focus_distance_m")
+
+
+class _Count(msgspec.Struct):
+    frame_count: int
+    split: str
+
+
+@dataclass(frozen=True)
+class _Listing:
+    folder: PurePosixPath
+    suffix: str
+    counts: dict[str, _Count]
+
+
+class InfluxReal(Release):
+    name = "influx-real"
+    credit = Credit(
+        "InFlux-Real",
+        "https://huggingface.co/datasets/princeton-vl/InFlux-Real",
+        "other",
+        "Liang, Bhattacharjee, Dey, Moschopoulos, Wang, Liao, Tan, Wang, Kayan, Alexandropoulos "
+        "and Deng. InFlux: A Benchmark for Self-Calibration of Dynamic Intrinsics of Video "
+        f"Cameras. NeurIPS 2025. arXiv:2510.23589.\n{INFLUX_PP_CITATION}",
+    )
+
+    @classmethod
+    def recognises(cls, files: Sequence[FileInfo]) -> bool:
+        names = {COUNTS.format(suffix) for suffix in BENCHMARK_OF_SUFFIX}
+        return any(file.path.rpartition("/")[2] in names for file in files)
+
+    @cached_property
+    def _listings(self) -> list[_Listing]:
+        return [
+            _Listing(path.parent, suffix, self._read(file, dict[str, _Count]))
+            for suffix in BENCHMARK_OF_SUFFIX
+            for file in self.files
+            if (path := PurePosixPath(file.path)).name == COUNTS.format(suffix)
+        ]
+
+    def _read(self, file: FileInfo, kind: Any) -> Any:
+        try:
+            return read_json(stored_entry(self.store, file), kind)
+        except BadSceneError as error:
+            raise SourceError(f"{self.store.url}: {error}. Download that file again.") from None
+
+    def extras(self) -> dict[str, Any]:
+        """A submission must name every test frame, also of videos that were not converted."""
+        tests: dict[str, dict[str, int]] = {}
+        for listing in self._listings:
+            counts = {v: c.frame_count for v, c in listing.counts.items() if c.split == "test"}
+            tests.setdefault(BENCHMARK_OF_SUFFIX[listing.suffix], counts)
+        return {"test_frames": tests}
+
+    def scenes(self, request: Request) -> Iterator[Scene]:
+        found: dict[tuple[str, str], tuple[_Listing, FileInfo]] = {}
+        for listing in self._listings:
+            for file in self.files:
+                path = PurePosixPath(file.path)
+                if path.suffix.lower() == ".mp4" and path.parent in (
+                    listing.folder,
+                    listing.folder / "videos",
+                ):
+                    found.setdefault(
+                        (BENCHMARK_OF_SUFFIX[listing.suffix], path.stem), (listing, file)
+                    )
+        self._report_absent({name for _, name in found}, request)
+        truths = {id(listing): self._truth(listing) for listing in self._listings}
+
+        def scene(name: str, listing: _Listing, file: FileInfo) -> Scene:
+            video, count = stored_entry(self.store, file), listing.counts.get(name)
+            split = count.split if count else "test"
+            wanted = request.selects(name) and request.only_split in (None, split)
+            try:
+                if count is None:
+                    raise BadSceneError(f"{file.path} is not in {COUNTS.format(listing.suffix)}")
+                truth = truths[id(listing)].get(name)
+                if truth is None and split == "val":
+                    place = listing.folder / TRUTH.format(listing.suffix)
+                    raise BadSceneError(
+                        f"{place} is missing, or has no ground truth for this video"
+                    )
+                frames = partial(_frames, video, _table(truth or {}, count.frame_count))
+                size = video_size(video) if wanted else (1, 1)
+            except BadSceneError as error:
+                return Scene.bad(name, error, split=split, files=[file])
+            return Scene(
+                name,
+                frames,
+                split=split,
+                expected_frames=count.frame_count,
+                expected_size=size,
+                files=[file],
+            )
+
+        with ThreadPoolExecutor(16) as pool:  # a remote video's header takes a few round trips
+            yield from pool.map(lambda key: scene(key[1], *found[key]), found)
+
+    def _truth(self, listing: _Listing) -> dict[str, Any]:
+        path = str(listing.folder / TRUTH.format(listing.suffix))
+        return next((self._read(f, dict[str, Any]) for f in self.files if f.path == path), {})
+
+    def _report_absent(self, present: set[str], request: Request) -> None:
+        absent = {
+            name
+            for listing in self._listings
+            for name, count in listing.counts.items()
+            if name not in present
+            and request.selects(name)
+            and request.only_split in (None, count.split)
+        }
+        if absent:
+            some = ", ".join(sorted(absent)[:5]) + (", ..." if len(absent) > 5 else "")
+            log.warning("%d videos are not downloaded, and are left out: %s", len(absent), some)
+
+    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+        factors = np.concatenate([scale, scale, np.ones(4)])
+        return super().rescale_record(record, scale) | {
+            k: record[k] * factors for k in INTRINSICS_KEYS
+        }
+
+
+def _table(truth: Any, frame_count: int) -> Array:
+    """A row for each frame: both sets of intrinsics, then the lens's values. NaN where absent."""
+    table = np.full((max(0, min(frame_count, MAX_FRAMES + 1)), 18), np.nan)
+    groups = (*((key, PARAMETERS) for key in INTRINSICS_KEYS), ("lens_metadata", LENS_KEYS))
+    try:
+        for frame, entry in truth.items():
+            if not frame.isdigit() or int(frame) >= len(table):
+                raise BadSceneError(
+                    f"it has {frame_count} frames, but ground truth for frame {frame}"
+                )
+            table[int(frame)] = [
+                entry[key].get(name) if isinstance(entry.get(key), dict) else None
+                for key, names in groups
+                for name in names
+            ]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadSceneError(f"its ground truth is not as published ({error})") from None
+    return table
+
+
+def _frames(video: Entry, table: Array, workspace: Workspace) -> Iterator[LazyFrame]:
+    for row, picture in counted(
+        rgb_frames(video, workspace.threads), table, video.place, "the JSON"
+    ):
+        yield partial(_frame, picture, row, video.place)
+
+
+def _frame(picture: Picture, row: Array, origin: str) -> Frame:
+    pixels, (lens_mm, sensor_to_object) = picture(), row[16:]
+    measured, extrapolated = _pinhole_and_lens(row[:8]), _pinhole_and_lens(row[8:16])
+    camera = Camera(
+        *measured,
+        focal_length_mm=lens_mm,
+        focus_distance_m=sensor_to_object,
+        lens_to_object_m=_lens_to_object(lens_mm / 1000, sensor_to_object),
+        K_extrapolated=extrapolated[0],
+        distortion_extrapolated=extrapolated[1],
+    )
+    record = {
+        "K": measured[0],
+        "distortion": measured[1],
+        "HW": np.array(pixels.shape[:2]),
+        **dict(zip(INTRINSICS_KEYS, (row[:8], row[8:16]), strict=True)),
+        **dict(zip(LENS_KEYS, row[16:], strict=True)),
+    }
+    return Frame(pixels, camera, record=record, origin=origin)
+
+
+def _pinhole_and_lens(parameters: Array) -> tuple[Array, Array]:
+    known = np.isfinite(parameters[:4]).all()
+    return intrinsics(*parameters[:4]) if known else np.full((3, 3), np.nan), parameters[4:]
+
+
+def _lens_to_object(focal_length: float, sensor_to_object: float) -> float:
+    """The thin lens's far solution; it cannot focus nearer than four focal lengths."""
+    if not sensor_to_object >= 4 * focal_length > 0:
+        return math.nan
+    return sensor_to_object * (1 + math.sqrt(1 - 4 * focal_length / sensor_to_object)) / 2

@@ -1,0 +1,302 @@
+"""Reading one clip: one camera of one sequence."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from shardify.format.arrays import Array
+from shardify.format.fields import check_frame_size
+from shardify.format.index import Part, SceneNotes
+from shardify.format.png import check_png, decode_grey_png
+from shardify.sources.base import BadSceneError, Frame, LazyFrame, SceneDetails, reading
+from shardify.sources.files import Entry, read_csv, read_json
+from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
+from shardify.sources.syn4d.records import Records
+from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
+from shardify.sources.video import Picture, counted, rgb_frames
+from shardify.sources.workspace import Workspace
+
+MAX_PARTS = 255
+_OWN_FILE = re.compile(
+    r"(?P<kind>mp4|png|ground_truth/meta_exr_csv|exr_layers/(?:depth|masks)|\w+_safetensors)/"
+    r"(?P<clip>[^/]+?)(?:/.+|_camera\.csv|_index\.json|\.safetensors|\.mp4)"
+)
+_FIELDS_OF_KIND = {
+    "exr_layers/depth": {"depth"},
+    "exr_layers/masks": {"tracks", "instance"},
+    "tracking_safetensors": {"tracks"},
+    "env_mask_safetensors": {"tracks"},
+}
+
+Loaded = tuple[str, bytes]
+"""A file's place and bytes."""
+
+
+def is_needed(path: str, clips: Collection[str], fields: Collection[str]) -> bool:
+    if match := _OWN_FILE.fullmatch(path):
+        return match["clip"] in clips and not _FIELDS_OF_KIND.get(
+            match["kind"], {"rgb"}
+        ).isdisjoint(fields)
+    return path.startswith("be_seq")
+
+
+@dataclass
+class _Ingredients:
+    """What the reading thread gathers for a worker to make a frame of."""
+
+    origin: str
+    picture: Picture | bytes
+    row: dict[str, float]
+    depth: Loaded | None = None
+    static: Loaded | None = None
+    masks: dict[int, Loaded] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
+    bound_sizes: set[tuple[int, ...]] = field(default_factory=set)
+
+
+@dataclass
+class Clip:
+    scene: str
+    name: str
+    files: Mapping[str, Entry]
+    metadata: Mapping[str, Entry]
+    captions: Entry | None
+    fields: Collection[str]
+    workspace: Workspace
+
+    def read(self) -> Iterator[LazyFrame | SceneDetails]:
+        rows = self._camera_rows()
+        with ExitStack() as resources:
+            tracks = "tracks" in self.fields
+            bindings, bound = self._records("tracking", "record_key_to_id", resources)
+            statics, static_of_stem = self._records("env_mask", "frame_to_id", resources)
+            masks = self._instance_masks()
+            records: dict[str, dict[str, int]] = defaultdict(dict)
+            for key, number in bound.items():
+                stem, _, part = key.partition("/")
+                records[stem][part] = number
+            seen = set[str]().union(*records.values(), *masks.values())
+            notes, placements = self._cast(len(rows), seen, needed=bool(bound))
+            numbers = {part.name: number for number, part in enumerate(notes.parts)}
+            stems = [f"{self.name}_{time:04d}" for time in range(len(rows))]
+            if tracks and not bound:
+                self.workspace.note_gap(
+                    "Clips without bindings, whose tracks are static only", self._key
+                )
+            lacks = ("instance",) * (not masks) + ("caption",) * (not notes.captions)
+            bound_frames = tuple(time for time, stem in enumerate(stems) if stem in records)
+            yield SceneDetails(lacks, bound_frames if tracks else None, notes)
+
+            sizes = bindings.tensor("record_hw").reshape(-1, 2) if bindings else np.zeros((0, 2))
+            for time, (stem, (origin, picture)) in enumerate(self._pictures(stems)):
+                frame = _Ingredients(origin, picture, rows[time])
+                if "depth" in self.fields:
+                    frame.depth = _load(
+                        self._file(f"exr_layers/depth/{self.name}/{stem}_depth.exr")
+                    )
+                frame.masks = {numbers[part]: _load(e) for part, e in masks.get(stem, {}).items()}
+                if tracks:
+                    frame.static = self._static_mask(stem, statics, static_of_stem)
+                    own = records.get(stem, {})
+                    frame.arrays = {
+                        "binding": _binding(bindings, own, numbers),
+                        "placement": placements[time],
+                    }
+                    frame.bound_sizes = {tuple(size) for size in sizes[list(own.values())].tolist()}
+                yield partial(_frame, frame, self.fields)
+
+    @property
+    def _key(self) -> str:
+        return f"{self.scene}/{self.name}"
+
+    def _file(self, *paths: str) -> Entry:
+        for path in paths:
+            if path in self.files:
+                return self.files[path]
+        raise BadSceneError(f"{self.scene}/{paths[0]} is missing")
+
+    def _camera_rows(self) -> list[dict[str, float]]:
+        entry = self._file(f"ground_truth/meta_exr_csv/{self.name}_camera.csv")
+        listed = read_csv(entry, ("name", *CAMERA_COLUMNS))
+        by_stem = {PurePosixPath(row["name"].replace("\\", "/")).stem: row for row in listed}
+        rows = []
+        with reading(entry.place):
+            for time in range(len(listed)):
+                if (row := by_stem.get(f"{self.name}_{time:04d}")) is None:
+                    raise ValueError(f"it has {len(listed)} rows, but none for frame {time}")
+                rows.append({name: float(row[name]) for name in CAMERA_COLUMNS})
+                values = list(rows[-1].values())
+                if not np.isfinite(values).all() or min(values[-3:]) <= 0:
+                    raise ValueError(f"the camera of frame {time} is not finite, or has no size")
+        return rows
+
+    def _pictures(self, stems: list[str]) -> Iterator[tuple[str, tuple[str, Picture | bytes]]]:
+        if stems and f"png/{self.name}/{stems[0]}.png" in self.files:
+            return ((stem, _load(self._file(f"png/{self.name}/{stem}.png"))) for stem in stems)
+        video = self._file(f"mp4/{self.name}.mp4")
+        pictures = counted(
+            rgb_frames(video, self.workspace.threads), stems, video.place, "its camera file"
+        )
+        return ((stem, (f"{video.place}: {stem}", picture)) for stem, picture in pictures)
+
+    def _records(
+        self, kind: str, key: str, resources: ExitStack
+    ) -> tuple[Records | None, dict[str, int]]:
+        base = f"{kind}_safetensors/{self.name}"
+        if "tracks" not in self.fields or f"{base}.safetensors" not in self.files:
+            return None, {}
+        data, index = self.files[f"{base}.safetensors"], self._file(f"{base}_index.json")
+        numbers = read_json(index, dict[str, Any]).get(key)
+        if not isinstance(numbers, dict):
+            raise BadSceneError(f"{index.place} has no {key}")
+        return Records(resources.enter_context(data.open()), data.place), numbers
+
+    def _static_mask(
+        self, stem: str, packed: Records | None, numbers: dict[str, int]
+    ) -> Loaded | None:
+        if loose := self.files.get(f"exr_layers/masks/{self.name}/{stem}_env.png"):
+            return _load(loose)
+        if packed and stem in numbers:
+            return f"the static mask of {stem}", packed.record(
+                "png_bytes_values", numbers[stem]
+            ).tobytes()
+        self.workspace.note_gap("Clips with frames whose static pixels are unknown", self._key)
+        return None
+
+    def _instance_masks(self) -> dict[str, dict[str, Entry]]:
+        """By stem and part."""
+        masks: dict[str, dict[str, Entry]] = defaultdict(dict)
+        folder = f"exr_layers/masks/{self.name}/"
+        pattern = re.compile(rf"({re.escape(self.name)}_\d+)({BODY}|{CLOTHING}|obj_\d+)\.png")
+        for path, entry in self.files.items() if "instance" in self.fields else ():
+            if path.startswith(folder) and (match := pattern.fullmatch(path, len(folder))):
+                masks[match[1]][match[2]] = entry
+        return masks
+
+    def _cast(self, frames: int, seen: set[str], *, needed: bool) -> tuple[SceneNotes, Array]:
+        """Without bindings, a clip can do without its actors."""
+        parts, table = (
+            [Part(name, None) for name in part_names(False, 0)],
+            np.zeros((frames, 2, 13)),
+        )
+        body_name, start = None, 0
+        try:
+            listing = self._file("be_seq.csv", "be_seq_global_motion.csv")
+            channels = self._file(
+                "be_seq_transform_channels.json", "be_seq_global_motion_transform_channels.json"
+            )
+            rows, transforms = self.workspace.shared(
+                "actors",
+                listing.place,
+                lambda _: (
+                    read_csv(listing, ("Type", "Body", "Comment")),
+                    read_json(channels, list[dict[str, Any]]),
+                ),
+            )
+            try:
+                body, objects = actors_of(self.name, rows, transforms)
+                if body:
+                    body_name, start = (
+                        body.row["Body"],
+                        int(comment(body.row).get("start_frame", 0)),
+                    )
+                if needed:
+                    parts, table = Cast(self.metadata, self.workspace, frames).place(body, objects)
+                else:
+                    parts = [Part(name, None) for name in part_names(bool(body), len(objects))]
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise BadSceneError(
+                    f"{listing.place} or its transforms are malformed: {error}"
+                ) from None
+        except BadSceneError:
+            if needed:
+                raise
+        parts += [Part(name, None) for name in sorted(seen - {part.name for part in parts})]
+        if len(parts) > MAX_PARTS:
+            raise BadSceneError(f"it has {len(parts)} moving parts; the limit is {MAX_PARTS}")
+        table = np.pad(table, ((0, 0), (0, len(parts) - table.shape[1]), (0, 0)))
+        return SceneNotes(tuple(parts), self._captions(), body_name, start), table
+
+    def _captions(self) -> tuple[tuple[int, int, str], ...]:
+        if not self.captions:
+            return ()
+        chunks = read_json(self.captions, dict[str, dict[str, str]]).get(f"mp4/{self.name}.mp4", {})
+        captions = []
+        with reading(self.captions.place):
+            for span, text in chunks.items():
+                first, last = map(int, span.split("-"))
+                captions.append((first, last, text.rpartition("Prediction:")[2].strip()))
+        return tuple(sorted(captions))
+
+
+def _load(entry: Entry) -> Loaded:
+    return entry.place, entry.read()
+
+
+def _binding(bindings: Records | None, records: dict[str, int], numbers: dict[str, int]) -> Array:
+    """Rows of part, pixel and face. Later columns take precedence: clothing, body, objects."""
+    columns = [np.zeros((3, 0), np.int32)]
+    if bindings is None:
+        return columns[0]
+    for part in sorted(records, key=lambda part: (part != CLOTHING, numbers[part])):
+        pixels, faces = (
+            bindings.record(n, records[part]) for n in ("valid_flat_idx_values", "face_ids_values")
+        )
+        order = np.argsort(pixels, kind="stable")
+        columns.append(np.stack([np.full_like(pixels, numbers[part]), pixels[order], faces[order]]))
+    return np.concatenate(columns, axis=1, dtype=np.int32, casting="unsafe")
+
+
+def _frame(parts: _Ingredients, fields: Collection[str]) -> Frame:
+    with reading(parts.origin):
+        rgb = parts.picture if isinstance(parts.picture, bytes) else parts.picture()
+        width, height = check_png(rgb)[:2] if isinstance(rgb, bytes) else rgb.shape[1::-1]
+        if parts.bound_sizes - {(height, width)}:
+            raise ValueError(
+                f"its (H, W) is {(height, width)}, but its bindings' is {parts.bound_sizes}"
+            )
+
+    def mask(file: Loaded) -> Array:
+        with reading(file[0]):
+            if (grey := decode_grey_png(file[1])).shape != (height, width):
+                raise ValueError(
+                    f"its (H, W) is {grey.shape}, but the picture's is {(height, width)}"
+                )
+            return grey > 0
+
+    arrays = dict(parts.arrays)
+    if parts.depth:
+        with reading(parts.depth[0]):
+            arrays["depth"] = _depth(parts.depth[1])
+    if "tracks" in fields:
+        static = mask(parts.static) if parts.static else np.zeros((height, width), bool)
+        arrays["static"] = static.astype(np.uint8) * np.uint8(255)
+    if "instance" in fields:
+        arrays["instance"] = np.zeros((height, width), np.uint8)
+        for number in sorted(parts.masks):
+            arrays["instance"][mask(parts.masks[number])] = number + 1
+    camera = make_camera(parts.row, height, width)
+    record: dict[str, Any] = {"K": camera.K, "T": camera.world_from_camera, "HW": [height, width]}
+    return Frame(rgb, camera, arrays, record | parts.row, origin=parts.origin)
+
+
+def _depth(data: bytes) -> Array:
+    """Centimetres, in the file's own type."""
+    import OpenEXR
+
+    try:
+        low, high = OpenEXR.File(io.BytesIO(data), header_only=True).header()["dataWindow"]
+        check_frame_size(int(high[1]) - int(low[1]) + 1, int(high[0]) - int(low[0]) + 1)
+        return np.asarray(
+            OpenEXR.File(io.BytesIO(data), separate_channels=True).channels()["Depth"].pixels
+        )
+    except (RuntimeError, KeyError) as error:
+        raise ValueError(f"it is not an EXR file with a Depth channel ({error})") from None

@@ -1,0 +1,209 @@
+"""Finding Syn4D's clips, and the files that lie beside their scenes."""
+
+import importlib.util
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from shardify.format import Conventions, Credit
+from shardify.sources.base import (
+    BadSceneError,
+    LazyFrame,
+    Release,
+    Request,
+    Scene,
+    SceneDetails,
+    SourceError,
+    frames_in,
+)
+from shardify.sources.files import (
+    Entry,
+    archive_entries,
+    archive_members,
+    folder_entries,
+    is_clutter,
+    read_csv,
+)
+from shardify.sources.syn4d.clip import Clip, is_needed
+from shardify.sources.workspace import Workspace
+from shardify.storage import FileInfo, ShardifyError, Store, open_store
+
+ARCHIVE = ".tar.zst"
+CAMERAS = re.compile(r"(?:(.*)/)?ground_truth/meta_exr_csv/([^/]+)_camera\.csv")
+MAX_MEMBER_BYTES = 2**33
+"""A clip's bindings are one file, which is read in pieces."""
+
+
+class Syn4D(Release):
+    name = "syn4d"
+    credit = Credit(
+        "Syn4D",
+        "https://huggingface.co/datasets/Syn4D/Syn4D",
+        "cc-by-4.0",
+        "Jiang, Lan, Luo, Deng, Lai, Sucar, Rupprecht, Laina, Larlus, Zheng and Vedaldi. "
+        "Syn4D: A Multiview Synthetic 4D Dataset. 2026. arXiv:2605.05207.",
+    )
+    conventions = Conventions(depth_units_per_metre=100, max_depth_m=300)
+
+    @classmethod
+    def recognises(cls, files: Sequence[FileInfo]) -> bool:
+        return any(f.path.lower().endswith(ARCHIVE) or CAMERAS.fullmatch(f.path) for f in files)
+
+    def scenes(self, request: Request) -> Iterator[Scene]:
+        if "depth" in request.fields and not importlib.util.find_spec("OpenEXR"):
+            raise SourceError('Syn4D\'s depth needs OpenEXR. Run: pip install "shardify[syn4d]"')
+        archives = {
+            f.path[: -len(ARCHIVE)]: f for f in self.files if f.path.lower().endswith(ARCHIVE)
+        }
+        extracted: dict[str, set[str]] = defaultdict(set)
+        for file in self.files:
+            if match := CAMERAS.fullmatch(file.path):
+                extracted[match[1] or ""].add(match[2])
+        folders: dict[str, dict[str, Entry]] = {}
+
+        def beside(folder: str, relative: str) -> dict[str, Entry]:
+            path = posixpath.normpath(posixpath.join(folder, relative))
+            if path not in folders:
+                folders[path] = self._entries(path)
+            return folders[path]
+
+        subset_of_scene: dict[str, str] = {}
+        for folder in sorted({*archives, *extracted}):
+            *_, subset, name = self.store.locate(folder).split("/")
+            archive = archives.get(folder)  # beside its archive, a folder may be half extracted
+            files = (
+                [archive]
+                if archive
+                else [f for f in self.files if f.path.startswith(f"{folder}/".lstrip("/"))]
+            )
+            videos = {
+                path[:-4]: entry
+                for path, entry in beside(folder, f"../mp4/{name}").items()
+                if path.lower().endswith(".mp4")
+            }
+            try:
+                clips = (
+                    self._archived_clips(archive, name, set(videos))
+                    if archive
+                    else extracted[folder]
+                )
+            except BadSceneError as error:
+                yield Scene.bad(name, error, files=files)
+                continue
+            chosen = {
+                c for c in clips if request.selects(f"{name}/{c}", name, f"{subset}/{name}/{c}")
+            }
+            if chosen and subset_of_scene.setdefault(name, subset) != subset:
+                raise SourceError(
+                    f"{subset_of_scene[name]} and {subset} both hold the sequences of {name}. "
+                    f"Choose one: give its folder as SOURCE, or pass --scenes '{subset}/*'."
+                )
+            environment = _Environment(
+                self.store,
+                folder,
+                name,
+                archive,
+                files,
+                frozenset(clips),
+                frozenset(chosen),
+                request.fields,
+                videos,
+                beside(folder, "../caption").get(f"{name}_per_video_chunks.json"),
+                beside(folder, "../../metadata") if "tracks" in request.fields else {},
+            )
+            fields = ("rgb", "camera", "depth", "tracks", "instance")
+            size = sum(file.size for file in files)
+            for clip in sorted(chosen or clips):
+                yield Scene(
+                    f"{name}/{clip}",
+                    partial(environment.read_clip, clip),
+                    fields=(*fields, "caption") if environment.captions else fields,
+                    split_id=name,
+                    expected_frames=frames_in(size) / len(clips),
+                    files=[f for f in files if archive or clip in f.path],
+                    scratch_bytes=2 * size * len(chosen) // len(clips) if archive else 0,
+                    bundle=name,
+                    sequence=f"{name}/{clip.rpartition('_')[0] or clip}",
+                    alias=f"{subset}/{name}/{clip}",
+                )
+
+    def _entries(self, folder: str) -> dict[str, Entry]:
+        """The files below `folder`, which may lie above the folder that the user gave."""
+        if not folder.startswith(".."):
+            return folder_entries(
+                self.store, [f for f in self.files if f.path.startswith(f"{folder}/")], folder
+            )
+        root = self.store.url
+        while folder.startswith("../"):
+            root, folder = posixpath.dirname(root), folder[3:]
+        try:
+            above = open_store(root)
+        except ShardifyError:  # there is nothing above a bucket or a repository
+            return {}
+        return folder_entries(
+            above, [f for f in above.list_files(folder) if not is_clutter(f.path)], folder
+        )
+
+    def _archived_clips(self, archive: FileInfo, scene: str, videos: set[str]) -> set[str]:
+        """The videos beside an archive name its clips. If some may be missing, look inside."""
+        path = posixpath.join(posixpath.dirname(archive.path), "sequence_to_asset_mapping.csv")
+        mappings = folder_entries(
+            self.store, [f for f in self.files if f.path == path], ""
+        ).values()
+        rows = (
+            row for mapping in mappings for row in read_csv(mapping, ("scene", "sequence_name"))
+        )
+        if videos and all(row["sequence_name"] in videos for row in rows if row["scene"] == scene):
+            return videos
+        members = archive_members(self.store, archive, Workspace(lambda *_: None))
+        clips = {match[2] for name, *_ in members if (match := CAMERAS.fullmatch(name))}
+        if not clips:
+            raise BadSceneError(
+                f"{archive.path} has no ground_truth/meta_exr_csv, so it is not Syn4D"
+            )
+        return clips
+
+
+@dataclass(frozen=True, eq=False)
+class _Environment:
+    """One of Syn4D's scenes: an archive or a folder that many clips share."""
+
+    store: Store
+    folder: str
+    name: str
+    archive: FileInfo | None
+    files: Sequence[FileInfo]
+    listed: frozenset[str]
+    clips: frozenset[str]
+    """Those of the listed ones that were asked for."""
+    fields: tuple[str, ...]
+    videos: dict[str, Entry]
+    captions: Entry | None
+    metadata: dict[str, Entry]
+
+    def read_clip(self, clip: str, workspace: Workspace) -> Iterator[LazyFrame | SceneDetails]:
+        files = workspace.shared("files", self.folder, partial(self._unpack, workspace))
+        if clip in self.videos:
+            files.setdefault(f"mp4/{clip}.mp4", self.videos[clip])
+        captions = self.captions if "caption" in self.fields else None
+        return Clip(self.name, clip, files, self.metadata, captions, self.fields, workspace).read()
+
+    def _unpack(self, workspace: Workspace, resources: ExitStack) -> dict[str, Entry]:
+        if not self.archive:
+            return folder_entries(self.store, self.files, self.folder)
+
+        def keep(member: str) -> bool:
+            if (match := CAMERAS.fullmatch(member)) and match[2] not in self.listed:
+                workspace.note_gap(
+                    "Clips left out, with no video beside their archive", f"{self.name}/{match[2]}"
+                )
+            return is_needed(member.partition("/")[2], self.clips, self.fields)
+
+        entries = archive_entries(
+            self.store, self.archive, keep, workspace, resources, MAX_MEMBER_BYTES
+        )
+        return {member.partition("/")[2]: entry for member, entry in entries.items()}
