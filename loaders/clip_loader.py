@@ -250,8 +250,8 @@ class ClipLoader:
         if self._settings.shuffle and clips < slots and not self._steps:
             raise SettingError(
                 f"{self.datasets[0].store.url}: {clips} clips are too few for one step of "
-                f"{slots} ({self.batch_size} on each rank). Lower batch_size or clip_hop, use fewer "
-                "ranks, or set steps_per_epoch to repeat clips."
+                f"{slots} ({self.batch_size} on each rank). Lower batch_size or clip_hop, use "
+                "fewer ranks, or set steps_per_epoch to repeat clips."
             )
         if len(self._sizes) > 1 and slots > 1 and not self._augmenter.sets_size:
             raise SettingError(

@@ -165,8 +165,10 @@ class Augmenter(torch.nn.Module):
         count, size = len(draws.geometry.box), draws.geometry.size
         out = {}
         for name in names:
-            if name == "rgb":
+            if name == "rgb" and self.is_idle:  # as decoded: reordering would cost a third more
                 out[name] = empty((count, *size, 3), self.rgb_dtype).permute(0, 3, 1, 2)
+            elif name == "rgb":
+                out[name] = empty((count, 3, *size), self.rgb_dtype)
             elif name == "valid":
                 out[name] = empty((count, *size), torch.bool)
             elif name in ("rays", *NORMAL_FIELDS):

@@ -1,7 +1,8 @@
 """Applying a Geometry to every field, on the device."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional
 
 from loaders.augment.camera import distort, keeps_rising, undistort
 from loaders.augment.geometry import TANGENTIAL_STEPS, Geometry, Size, crop_box
-from loaders.augment.rows import Rows, columns, group_rows, upload
+from loaders.augment.keyed import Floats
+from loaders.augment.rows import Rows, columns, group_rows, take_rows, upload
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.format.resample import Taps
 
@@ -20,15 +22,20 @@ GIVEN_LENS_STEPS = (12, 4)
 """Radial and tangential Newton steps for a lens that came with the data."""
 
 
-class Warp:
-    """Frames that need the same operations: one source size, one reduction, one kind of lens."""
+class _Kind(NamedTuple):
+    plain: bool
+    """Only the centre crop and a resize."""
+    new_lens: bool
+    given_lens: bool
+    tangential: bool
 
-    def __init__(
-        self, geometry: Geometry, source: Size, device: torch.device, key: tuple[int, ...]
-    ) -> None:
-        self._geometry, self._source, self._device = geometry, source, device
-        self._plain, self._new_lens, self._given_lens, self._tangential, *self._window = key
-        self.borrows = bool(self._plain) and self._window[4:] == self._window[3:1:-1]
+
+class Warp:
+    """Frames that need the same operations: one source size and one kind of lens."""
+
+    def __init__(self, geometry: Geometry, source: Size, device: torch.device, kind: _Kind) -> None:
+        self._geometry, self._source, self._device, self._kind = geometry, source, device, kind
+        self.borrows = kind.plain and geometry.box[0, :1:-1].tolist() == list(geometry.size)
         """Whether RGB comes back as a view of the input."""
         self._is_identity = self.borrows and geometry.size == source
 
@@ -52,7 +59,7 @@ class Warp:
     @cached_property
     def valid(self) -> Tensor | None:
         """None if every pixel is."""
-        if self._plain:
+        if self._kind.plain:
             return None
         (x, y), (height, width) = self._positions, self._source
         return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
@@ -71,9 +78,11 @@ class Warp:
         fx, fy, cx, cy, *coefficients = columns(table, self._device, 3)
         lens, (u, v) = tuple(coefficients), self._pixels
         xd, yd = (u - cx) / fx, (v - cy) / fy
-        if self._new_lens:
-            return undistort(xd, yd, lens, tangential_steps=TANGENTIAL_STEPS * self._tangential)
-        if not self._given_lens:
+        if self._kind.new_lens:
+            return undistort(
+                xd, yd, lens, tangential_steps=TANGENTIAL_STEPS * self._kind.tangential
+            )
+        if not self._kind.given_lens:
             return xd, yd
         x, y = undistort(xd, yd, lens, *GIVEN_LENS_STEPS)
         back_x, back_y = distort(x, y, *lens)
@@ -85,9 +94,9 @@ class Warp:
     def _positions(self) -> tuple[Tensor, Tensor]:
         """Where each output pixel lies in the source."""
         mapping = np.linalg.inv(self._geometry.image_from_source)
-        if self._new_lens:
+        if self._kind.new_lens:
             mapping = mapping @ self._geometry.K
-        x, y = self._undistorted if self._new_lens else self._pixels
+        x, y = self._undistorted if self._kind.new_lens else self._pixels
         sx, sy, ox, oy = columns(mapping[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._device, 3)
         return x * sx + ox, y * sy + oy
 
@@ -97,28 +106,30 @@ class Warp:
         return Taps(torch, *self._positions, image, self._source)
 
     def _rgb(self, rgb: Tensor) -> Tensor:
-        left, top, width, height, *reduced = self._window
-        rgb = rgb[..., top : top + height, left : left + width]
-        if reduced != [height, width]:
-            # Only the CPU reduces uint8, and there it is twenty times as fast as float.
-            on_bytes = rgb.dtype == torch.uint8 and self._device.type == "cpu"
-            rgb = (
-                rgb.contiguous(memory_format=torch.channels_last)
-                if on_bytes
-                else to_unit_float(rgb)
-            )
-            rgb = functional.interpolate(rgb, reduced, mode="bicubic", antialias=True)
-            rgb = rgb if on_bytes else rgb.clamp_(0, 1)
-        if self._plain:
-            return rgb
+        geometry, (height, width) = self._geometry, self._source
+        if self._kind.plain:
+            left, top, across, down = geometry.box[0].astype(int).tolist()
+            return _resized(rgb[..., top : top + down, left : left + across], geometry.size)
         x, y = self._positions
         x, y = x * (2 / width) - 1, y * (2 / height) - 1
-        shape = (len(rgb), *self._geometry.size)
+        shape = (len(rgb), *geometry.size)
         grid = torch.stack([x.expand(shape), y.expand(shape)], dim=-1)
-        warped = functional.grid_sample(
-            to_unit_float(rgb), grid, "bicubic", "border", align_corners=False
-        )
-        return warped.clamp_(0, 1)
+
+        def warp(rows: Rows, size: tuple[int, ...]) -> Tensor:
+            reduced = to_unit_float(_resized(take_rows(rgb, rows), size))
+            return functional.grid_sample(
+                reduced, take_rows(grid, rows), "bicubic", "border", align_corners=False
+            )
+
+        # The whole source is reduced to about the output's scale, and then warped.
+        base = _centre_crop(self._source, geometry.size)[2:] / geometry.size[::-1]
+        levels = np.rint(LEVELS_PER_OCTAVE * np.log2(geometry.reduction / base))
+        reduction = np.maximum(1, base * 2 ** (levels / LEVELS_PER_OCTAVE))
+        groups = group_rows(np.rint(self._source / reduction[:, ::-1]).clip(min=1).astype(int))
+        pieces = [warp(rows, size) for size, rows in groups.items()]
+        if len(pieces) > 1:
+            pieces = [take_rows(torch.cat(pieces), np.concatenate(list(groups.values())).argsort())]
+        return pieces[0].clamp_(0, 1)
 
     def _depth(self, depth: Tensor) -> Tensor:
         return self._masked(self._taps.depth(depth.float()))
@@ -147,18 +158,28 @@ def plan_warps(
     geometry: Geometry, source: Size, device: torch.device
 ) -> Iterator[tuple[Rows, Warp]]:
     """Sort frames by what they need. That depends on each frame alone, never on its batch."""
-    box, whole = geometry.box, np.array([0, 0, *source[::-1]])
-    centred = crop_box(np.array(source, float), geometry.size, np.zeros(2), np.array(False))
-    plain = (box == centred).all(axis=1) & ~geometry.new_lens & ~geometry.flipped
+    centred = (geometry.box == _centre_crop(source, geometry.size)).all(axis=1)
+    new, lens = geometry.new_lens, geometry.distortion
+    kinds = [
+        centred & ~new & ~geometry.flipped,
+        new,
+        ~new & lens.any(axis=1),
+        new & lens[:, 2:].any(axis=1),
+    ]
+    for kind, rows in group_rows(np.column_stack(kinds)).items():
+        yield rows, Warp(geometry[rows], source, device, _Kind(*kind))
 
-    # A warp starts from the whole source, reduced to about the output's scale.
-    base = centred[2:] / geometry.size[::-1]
-    levels = np.rint(LEVELS_PER_OCTAVE * np.log2(geometry.reduction / base))
-    reduced = np.rint(whole[2:] / (base * 2 ** (levels / LEVELS_PER_OCTAVE))).clip(1, whole[2:])
-    window = np.where(plain[:, None], box, whole)
-    reduced = np.where(plain[:, None], geometry.size, reduced[:, ::-1])
-    given = ~geometry.new_lens & (geometry.distortion != 0).any(axis=1)
-    tangential = geometry.new_lens & geometry.distortion[:, 2:].any(axis=1)
-    keys = np.column_stack([plain, geometry.new_lens, given, tangential, window, reduced])
-    for key, rows in group_rows(keys.astype(np.int64)).items():
-        yield rows, Warp(geometry[rows], source, device, key)
+
+@lru_cache(maxsize=256)
+def _centre_crop(source: Size, size: Size) -> Floats:
+    return crop_box(np.array(source, float), size, np.zeros(2), np.array(False))
+
+
+def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
+    if rgb.shape[2:] == size:
+        return rgb
+    # Only the CPU resizes uint8, and there it is twenty times as fast as float.
+    on_bytes = rgb.dtype == torch.uint8 and rgb.is_cpu
+    rgb = rgb.contiguous(memory_format=torch.channels_last) if on_bytes else to_unit_float(rgb)
+    resized: Tensor = functional.interpolate(rgb, size, mode="bicubic", antialias=True)
+    return resized if on_bytes else resized.clamp_(0, 1)

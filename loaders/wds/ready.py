@@ -22,7 +22,7 @@ MAX_WORKERS = 1024
 FRAMES_PER_READ = 8
 
 
-class ClipStream:
+class ClipStream(torch.utils.data.IterableDataset[list[Sample]]):
     """The first stage: this worker's share of the epoch, as undecoded clips, scene by scene.
 
     Shares are cut by counting clips, not shards, and each member is read by its place in the

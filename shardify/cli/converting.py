@@ -93,8 +93,8 @@ def convert(
             "unchanged": f"Nothing to do; {dest} is already complete",
         }[outcome.status]
         print(
-            f"{lead}: {summary['scenes']:,} scenes, {summary['frames']:,} frames, "
-            f"{summary['shards']:,} shards, {format_size(summary['bytes'])}."
+            f"{lead}. Scenes: {summary['scenes']:,}, frames: {summary['frames']:,}, "
+            f"shards: {summary['shards']:,} ({format_size(summary['bytes'])})."
         )
         for name, cause in outcome.manifest.skipped.items():
             print(f"Skipped {name}: {cause}", file=sys.stderr)

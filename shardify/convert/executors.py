@@ -1,5 +1,6 @@
 """Running groups: on this machine's cores, or on a Ray cluster."""
 
+import os
 import shutil
 import tempfile
 import threading
@@ -62,7 +63,12 @@ def run_on_ray(
     except ImportError:
         raise SettingError('--executor ray needs Ray: pip install "shardify[ray]"') from None
     if not ray.is_initialized():
-        ray.init(log_to_driver=False)
+        try:
+            ray.init(os.environ.get("RAY_ADDRESS", "auto"), log_to_driver=False)
+        except ConnectionError:
+            raise SettingError(
+                "--executor ray found no cluster. Run `ray start --head`, or set RAY_ADDRESS."
+            ) from None
     largest_node = max(int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["Alive"])
     cores = options.workers or min(RAY_TASK_CORES, largest_node or RAY_TASK_CORES)
     if 0 < largest_node < cores:

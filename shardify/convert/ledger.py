@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -111,8 +111,11 @@ class Ledger:
                 "Wait for it to end, or choose another destination."
             ) from None
 
-    def begin(self, identity: Identity) -> None:
-        if stored := self._read(JOB):
+    def begin(self, identity: Identity, paths: Collection[str]) -> None:
+        """A job that wrote nothing, and no longer runs, gives way to any other."""
+        locks = [path for path in paths if _LOCK.fullmatch(path)]
+        has_work = len(locks) > 1 or any(_OUR_FILE.fullmatch(path) for path in paths)
+        if has_work and (stored := self._read(JOB)):
             earlier = msgspec.json.decode(stored, type=Identity)
             differences = earlier.differences(identity)
             if earlier.fields != identity.fields:

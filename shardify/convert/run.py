@@ -68,9 +68,10 @@ def _complete(job: Job) -> Outcome:
         )
     job.ledger.check_vacant(files)
     with job.locked():
-        if MANIFEST in job.files():  # another part has just finished
+        files = job.files()
+        if MANIFEST in files:  # another part has just finished
             return Outcome("unchanged", job.plans, read_manifest(job.store))
-        job.ledger.begin(job.identity)
+        job.ledger.begin(job.identity, files)
         todo = _undone(job, files)
         for plan in todo:
             job.ledger.forget(plan.name)

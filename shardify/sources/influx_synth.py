@@ -249,6 +249,7 @@ def _camera(record: dict[str, Array]) -> tuple[Camera, tuple[int, int]]:
     return camera, (int(record["HW"][0]), int(record["HW"][1]))
 
 
+@np.errstate(invalid="ignore")
 def _normals(planes: dict[str, Array]) -> Array:
     """Unit vectors from two float32 angles, each spread over two 16-bit planes."""
     normals = np.empty((*planes["G"].shape, 3), np.float32)

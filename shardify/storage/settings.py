@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import msgspec.inspect
 
 from shardify.storage.errors import SettingError
 
@@ -35,7 +36,24 @@ def parse_settings(settings: object, kind: type[T], place: str) -> T:
     try:
         return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise SettingError(f"{place}: {error}. Correct or remove that setting.") from None
+        choices = _choices(kind, str(error))
+        remedy = (
+            f"Choose from {', '.join(choices)}" if choices else "Correct or remove that setting"
+        )
+        raise SettingError(f"{place}: {error}. {remedy}.") from None
+
+
+def _choices(kind: type, complaint: str) -> list[str]:
+    """The keys or values that are allowed where msgspec found an unknown one."""
+    if not complaint.startswith(("Object contains unknown field", "Invalid enum value")):
+        return []
+    found: Any = msgspec.inspect.type_info(kind)
+    for key in re.findall(r"\.(\w+)", complaint.partition(" - at `$")[2]):
+        found = next(field.type for field in found.fields if field.name == key)
+        found = getattr(found, "types", [found])[0]  # of `X | None`
+    return (
+        [field.name for field in found.fields] if hasattr(found, "fields") else list(found.values)
+    )
 
 
 def parse_size(size: float | str, name: str) -> int:

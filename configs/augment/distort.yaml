@@ -1,0 +1,3 @@
+# The lens alone, at the size of the source.
+lens:
+  mode: radial

@@ -1,0 +1,4 @@
+# The official recipe, with tangential distortion too.
+preset: influx_pp
+lens:
+  mode: radtan

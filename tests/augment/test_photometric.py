@@ -1,0 +1,154 @@
+import colorsys
+import io
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from loaders import Augmenter, ClipLoader
+from loaders.augment import Photometric
+
+STEPS = Photometric.__struct_fields__[:8]
+K = torch.eye(3)[None]
+
+
+@pytest.fixture(scope="module")
+def photo():
+    """Noise with the 1 / f spectrum of photographs, and correlated channels."""
+    random, (fy, fx) = (
+        np.random.default_rng(0),
+        (np.fft.fftfreq(480)[:, None], np.fft.rfftfreq(720)),
+    )
+    layers = np.fft.irfft2(
+        np.fft.rfft2(random.normal(size=(4, 480, 720))) / (np.hypot(fy, fx) + 0.004) ** 1.3
+    )
+    return (
+        (128 + (40 * layers[0] + 14 * layers[1:]) / layers.std())
+        .clip(0, 255)
+        .astype(np.uint8)
+        .transpose(1, 2, 0)
+    )
+
+
+def apply(pixels, size=None, **steps):
+    """(H, W, 3) on the 0-255 scale, after only these steps."""
+    rgb = torch.from_numpy(np.array(pixels)).movedim(-1, 0)[None]
+    augmenter = Augmenter({"photometric": dict.fromkeys(STEPS) | steps}, size)
+    return augmenter({"rgb": rgb, "K": K}, 0)["rgb"][0].movedim(0, -1).numpy() * 255
+
+
+def fixed(**values):
+    return {"chance": 1} | {name: (value, value) for name, value in values.items()}
+
+
+def rms(difference):
+    return np.sqrt(np.square(difference).mean())
+
+
+def test_colour_steps_follow_their_formulas(photo):
+    small = photo[::12, ::12]
+    x, luma = small / 255, cv2.cvtColor(small / np.float32(255), cv2.COLOR_RGB2GRAY)[..., None]
+    neutral = {"brightness": 1, "contrast": 1, "saturation": 1, "hue": 0}
+    hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in x.reshape(-1, 3)])
+    turned = np.reshape([colorsys.hsv_to_rgb((h - 0.17) % 1, s, v) for h, s, v in hsv], x.shape)
+    sepia = [[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]]
+    cases = [
+        ("gamma", fixed(exponent=1.7), x**1.7),
+        (
+            "tone_curve",
+            {"chance": 1, "std": 0, "low_mean": 0.1},
+            0.3 * (1 - x) ** 2 * x + 2.25 * (1 - x) * x**2 + x**3,
+        ),
+        ("brightness_contrast", fixed(brightness=-0.1, contrast=0.2), x * 1.2 - 0.1),
+        ("colour_jitter", fixed(**neutral | {"brightness": 1.2}), x * 1.2),
+        ("colour_jitter", fixed(**neutral | {"contrast": 0.8}), 0.8 * x + 0.2 * luma.mean()),
+        ("colour_jitter", fixed(**neutral | {"saturation": 1.2}), 1.2 * x - 0.2 * luma),
+        ("colour_jitter", fixed(**neutral | {"hue": -0.17}), turned),
+        ("monochrome", {"grey_chance": 1, "sepia_chance": 0}, luma.repeat(3, -1)),
+        ("monochrome", {"grey_chance": 0, "sepia_chance": 1}, x @ np.transpose(sepia)),
+    ]
+    for step, settings, expected in cases:
+        np.testing.assert_allclose(
+            apply(small, **{step: settings}), expected.clip(0, 1) * 255, 0, 0.02, err_msg=step
+        )
+
+
+def real_jpeg(pixels, quality):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "jpeg", quality=quality)
+    return np.asarray(Image.open(file))
+
+
+@pytest.mark.parametrize("quality", [20, 50, 90])
+def test_jpeg_without_a_resize_is_close_to_pillows(photo, quality):
+    pixels = photo[:203, :301]
+    ours, real = (
+        apply(pixels, jpeg=fixed(quality=quality)),
+        real_jpeg(pixels, quality).astype(float),
+    )
+    assert rms(ours - pixels) == pytest.approx(rms(real - pixels), rel=0.05)
+    assert rms(ours - real) < 0.5 * rms(real - pixels)
+
+
+def sensor_noise(pixels, intensity, random):
+    hls = cv2.cvtColor(pixels / np.float32(255), cv2.COLOR_RGB2HLS)
+    counts = random.poisson(hls[..., 1].std() * intensity, pixels.shape[:2])
+    hls[..., 1] = (hls[..., 1] + counts * intensity * (1 - hls[..., 1])).clip(0, 1)
+    return cv2.cvtColor(hls, cv2.COLOR_HLS2RGB) * 255
+
+
+@pytest.mark.parametrize("size", [(160, 240), (240, 360)])
+def test_noise_has_the_effect_that_it_would_have_before_the_resize(photo, size):
+    random = np.random.default_rng(0)
+    cases = [
+        *(
+            ("gaussian_noise", fixed(variance=v), photo + random.normal(0, v**0.5, photo.shape))
+            for v in (20, 112)
+        ),
+        *(("jpeg", fixed(quality=q), real_jpeg(photo, q)) for q in (20, 50, 90)),
+        *(
+            ("sensor_noise", fixed(intensity=i, hue=i / 10), sensor_noise(photo, i, random))
+            for i in (0.3, 0.5)
+        ),
+    ]
+    clean = apply(photo, size)
+    for step, settings, at_full_size in cases:
+        expected = rms(apply(np.rint(at_full_size).clip(0, 255).astype(np.uint8), size) - clean)
+        assert rms(apply(photo, size, **{step: settings}) - clean) == pytest.approx(
+            expected, rel=0.3
+        ), settings
+
+
+def test_one_image_in_ten_is_grey():
+    rgb = torch.tensor([0.7, 0.4, 0.2])[:, None, None].expand(3000, 3, 8, 8)
+    means = Augmenter({"photometric": {"gaussian_noise": None}})(
+        {"rgb": rgb, "K": K.expand(3000, 3, 3)}, 0
+    )["rgb"].mean((2, 3))
+    assert (means.std(1) < 0.004).float().mean().item() == pytest.approx(0.1, abs=0.015)
+
+
+@pytest.mark.parametrize("per_frame", [False, True])
+def test_colours_are_drawn_for_the_clip_and_noise_for_the_frame(per_frame):
+    batch = {"rgb": torch.full((6, 4, 3, 32, 32), 0.5), "K": K.expand(6, 4, 3, 3)}
+    only = dict.fromkeys(STEPS) | {"per_frame": per_frame}
+    colours = Augmenter({"photometric": only | {"gamma": {"chance": 1}}})(batch, 0)["rgb"]
+    noise = Augmenter({"photometric": only | {"gaussian_noise": {"chance": 1}}})(batch, 0)["rgb"]
+
+    assert len(colours.unique()) == (24 if per_frame else 6)
+    assert (noise.view(24, -1).corrcoef() - torch.eye(24)).abs().max() < 0.1
+    assert (batch["rgb"] == 0.5).all()
+
+
+def test_evaluation_leaves_out_colour_and_noise(synth):
+    def first(augment, epoch=0):
+        loader = ClipLoader(synth, None, augment=augment)
+        loader.set_epoch(epoch)
+        return next(iter(loader))["rgb"]
+
+    plain = first({"preset": "influx_pp", "photometric": None})
+    assert torch.equal(first("influx_pp", epoch=3), plain)
+    assert not torch.equal(
+        first({"preset": "influx_pp", "photometric": {"in_evaluation": True}}), plain
+    )

@@ -1,0 +1,191 @@
+import gc
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from loaders import ClipLoader
+from shardify import ShardifyError
+from shardify.storage import LocalStore
+from tests.helpers import (
+    FULL_SCENE,
+    assert_same_batches,
+    clips_of,
+    copy_of,
+    find_member,
+    flip_byte,
+    numbered_dataset,
+)
+
+
+def damaged(dataset, tmp_path, *members):
+    out = copy_of(dataset, tmp_path)
+    for name in members:
+        shard, member = find_member(out, name)
+        flip_byte(shard, member.offset_data + member.size // 2)
+    return out, shard
+
+
+@pytest.mark.parametrize("member", ["png", "depth.npy", "normal_sharp.npy"])
+def test_flipped_byte_names_the_file_and_the_sample(synth, tmp_path, member):
+    out, shard = damaged(synth, tmp_path, f"{FULL_SCENE}/000005.{member}")
+    fields = "rgb depth depth_sharp normal normal_sharp"
+    batches = iter(ClipLoader(out, None, fields=fields))
+
+    assert [next(batches)["frame"].item() for _ in range(5)] == [0, 1, 2, 3, 4]
+    with pytest.raises(ShardifyError, match=f"{FULL_SCENE}/000005 is damaged: {shard}"):
+        next(batches)
+    assert_same_batches(ClipLoader(out, fields="normal"), ClipLoader(synth, fields="normal"))
+
+
+def test_cut_or_missing_shard(numbered, tmp_path):
+    out = copy_of(numbered, tmp_path)
+    shard, member = find_member(out, "scene_01/000004.png")
+    shard.write_bytes(shard.read_bytes()[: member.offset])
+    with pytest.raises(ShardifyError, match=f"scene_01/000004 is damaged: {shard} is cut short"):
+        list(ClipLoader(out, None))
+    shard.unlink()
+    with pytest.raises(ShardifyError, match=f"{shard} does not exist.*incomplete"):
+        list(ClipLoader(out, on_error="skip"))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda p: flip_byte(p, 900), lambda p: p.write_bytes(p.read_bytes()[:-1])]
+)
+def test_damaged_index(numbered, tmp_path, spoil):
+    spoil(index := next(copy_of(numbered, tmp_path).rglob("*.idx")))
+    with pytest.raises(ShardifyError, match=f"{index}, the index of samples scene_00/000000"):
+        list(ClipLoader(tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_skipping_keeps_ranks_level(numbered, tmp_path, caplog, shuffle):
+    out, _ = damaged(numbered, tmp_path, "scene_00/000003.png", "scene_02/000010.png")
+    options = {
+        "shuffle": shuffle,
+        "batch_size": 1 if shuffle else 4,
+        "world_size": 2,
+        "augment": "distort",
+    }
+    loaders = [ClipLoader(out, on_error="skip", rank=rank, **options) for rank in (0, 1)]
+    found = [list(loader) for loader in loaders]
+    sound = [
+        clip for rank in (0, 1) for clip in clips_of(ClipLoader(numbered, rank=rank, **options))
+    ]
+    lost = {("scene_00", (3,)), ("scene_02", (10,))} & set(sound)
+
+    assert [len(batches) for batches in found] == [len(loaders[0])] * 2
+    clips = clips_of(found[0] + found[1])
+    assert set(clips) >= set(sound) - lost and not lost & set(clips)
+    assert len(clips) == len(sound) - (0 if shuffle else 2)
+    assert (
+        sum(loader.stats()["skipped"] for loader in loaders)
+        == len(lost)
+        == caplog.text.count("Skipping")
+        > 0
+    )
+
+
+def test_skipping_ends_when_everything_is_damaged(tmp_path):
+    shard = next(numbered_dataset(tmp_path, [3]).rglob("*.tar"))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(ShardifyError, match="tried in its place"):
+        list(ClipLoader(tmp_path, on_error="skip"))
+
+
+def test_no_threads_or_files_are_left(numbered):
+    def resources():
+        return threading.active_count(), len(list(Path("/dev/fd").iterdir()))
+
+    gc.collect()
+    before, loader = resources(), ClipLoader(numbered, workers=4, device="cpu")
+    for _ in range(5):
+        for _ in loader:
+            break
+    assert resources() <= before
+    unfinished = iter(loader)
+    for _ in range(len(loader)):  # as Lightning does
+        next(unfinished)
+    assert resources() <= before
+
+
+def test_users_thread_count_is_untouched(numbered):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert {torch.get_num_threads() for _ in ClipLoader(numbered, augment="distort")} == {3}
+    finally:
+        torch.set_num_threads(before)
+
+
+class Wrapped(torch.utils.data.IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize("wrap", [Wrapped, lambda loader: loader])
+def test_dataloader_workers_fail_clearly(numbered, wrap):
+    with pytest.raises(ShardifyError, match="Iterate over it directly"):
+        list(
+            torch.utils.data.DataLoader(wrap(ClipLoader(numbered)), batch_size=None, num_workers=1)
+        )
+
+
+def test_read_ahead_is_bounded(numbered):
+    loader = ClipLoader(numbered, prefetch=4 * 18 * 32 * 3, workers=8)
+    batches = iter(loader)
+    next(batches)
+    time.sleep(0.2)
+    assert loader.stats()["requests"] <= 3
+
+
+@pytest.mark.parametrize("bottleneck", ["none", "reading", "decoding"])
+def test_stats_name_the_bottleneck(numbered, monkeypatch, bottleneck):
+    from loaders import assembly
+
+    def slowed(function):
+        return lambda *arguments, **keywords: (time.sleep(0.01), function(*arguments, **keywords))
+
+    if bottleneck != "none":
+        owner, name = (
+            (LocalStore, "read_into") if bottleneck == "reading" else (assembly, "decode_into")
+        )
+        monkeypatch.setattr(owner, name, slowed(getattr(owner, name)))
+    loader = ClipLoader(numbered, batch_size=4, workers=1)
+    for _ in loader:
+        time.sleep(0.1 * (bottleneck == "none"))
+    assert (loader.stats()["bottleneck"], loader.stats()["frames"]) == (bottleneck, 40)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fields": ["rbg"]}, "'rbg' is unknown.*rgb"),
+        ({"fields": ["depth"]}, "all 3 scenes lack depth"),
+        ({"clip_length": 18}, "spans 18 frames, and the longest scene has 17"),
+        ({"batch_size": 21, "rank": 0, "world_size": 2}, "41 clips are too few for one step of 42"),
+        ({"batch_size": 0}, "batch_size=0 must be a whole number"),
+        ({"clip_stride": (3, 1)}, "clip_stride"),
+        ({"scenes": "indoors*"}, "named like scene_00"),
+        ({"size": 224}, r"not \(H, W\)"),
+        ({"dtype": torch.int32}, "cannot hold rgb"),
+        ({"views": 2}, "most is views=1"),
+        ({"world_size": 4}, "needs a rank"),
+        ({"device": "gpu"}, "is no device"),
+        ({"shuffle": False, "steps_per_epoch": 3}, "needs shuffle=True"),
+    ],
+)
+def test_mistakes_are_explained(numbered, options, message):
+    with pytest.raises(ShardifyError, match=message):
+        ClipLoader(numbered, **options)
+
+
+def test_no_gpu_is_explained(numbered, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ShardifyError, match="sees no GPU"):
+        ClipLoader(numbered, device="cuda")

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+import webdataset as wds
+
+import loaders.wds as ours
+from loaders import Augmenter, ClipLoader
+from shardify import ShardifyError
+from tests.helpers import (
+    DATA,
+    FULL_SCENE,
+    assert_same_batches,
+    clips_of,
+    convert,
+    copy_of,
+    find_member,
+    flip_byte,
+    numbered_dataset,
+)
+
+FIELDS = ["rgb", "depth", "normal_sharp"]
+
+
+def staged(dataset, fields=("rgb",), length=2):
+    urls = ours.shard_urls(dataset, None, fields)
+    stages = (
+        ours.clips(length, stride=2, hop=3),
+        ours.decode(dataset, fields),
+        wds.batched(2, ours.collate),
+    )
+    return wds.DataPipeline(wds.SimpleShardList(urls), wds.tarfile_to_samples(), *stages)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"arrays": "zstd", "normals": "float16", "max_side": 48}, {"png": "keep"}]
+)
+def test_stages_give_the_loaders_batches(tmp_path, options):
+    convert(DATA / "influx-synth/release", tmp_path, shard_size="200KB", **options)
+    settings = {
+        "clip_length": 2,
+        "clip_stride": 2,
+        "clip_hop": 3,
+        "batch_size": 2,
+        "fields": FIELDS,
+    }
+    (expected,) = ClipLoader(tmp_path, None, dtype=torch.uint8, device="cpu", **settings)
+    (found,) = staged(tmp_path, FIELDS)
+
+    assert_same_batches(
+        [found], [{k: v for k, v in expected.items() if k not in ("valid", "dataset")}]
+    )
+    assert Augmenter("influx_pp", (28, 42), rays=True)(found, seed=0)["rays"].shape == (
+        2,
+        2,
+        3,
+        28,
+        42,
+    )
+
+
+def test_clips_cross_no_scene_and_no_gap():
+    keys = ["a/000000", "a/000001", "a/000002", "a/000004", "a/000005", "b/000006", "b/000007"]
+    clips = ours.clips(2, hop=1)({"__key__": key} for key in keys)
+    assert [clip[0]["__key__"] for clip in clips] == [
+        "a/000000",
+        "a/000001",
+        "a/000004",
+        "b/000006",
+    ]
+
+
+def test_decode_stage_notices_a_flipped_byte(synth, tmp_path):
+    shard, member = find_member(copy_of(synth, tmp_path), f"{FULL_SCENE}/000002.depth.npy")
+    flip_byte(shard, member.offset_data + 999)
+    with pytest.raises(ShardifyError, match=f"{FULL_SCENE}/000002 is damaged"):
+        list(staged(tmp_path / "copy", FIELDS))
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_ready_pipeline_gives_equal_steps_from_one_shard(tmp_path, workers, persistent):
+    numbered_dataset(tmp_path, [17, 13, 11])
+    pipelines = [
+        ours.pipeline(tmp_path, batch_size=2, clip_length=2, clip_hop=1, rank=r, world_size=3)
+        for r in range(3)
+    ]
+    loaders = [
+        torch.utils.data.DataLoader(
+            p, batch_size=None, num_workers=workers, persistent_workers=persistent
+        )
+        for p in pipelines
+    ]
+    first, second = ([list(loader) for loader in loaders] for _ in range(2))
+
+    for epoch in (first, second):
+        assert [len(batches) for batches in epoch] == [len(pipelines[0])] * 3 == [6] * 3
+        assert len({clip for batches in epoch for clip in clips_of(batches)}) == 36
+    assert all(torch.equal(b["rgb"][:, :, 1, 0, 0].long(), b["frame"]) for b in first[0])
+    assert clips_of(first[0]) != clips_of(second[0])
+    pipelines[0].set_epoch(0)
+    assert clips_of(loaders[0]) == clips_of(first[0])
+
+
+def test_ready_pipeline_notices_a_shard_cut_between_samples(numbered, tmp_path):
+    shard, member = find_member(copy_of(numbered, tmp_path), "scene_01/000004.png")
+    shard.write_bytes(shard.read_bytes()[: member.offset])
+    with pytest.raises(ShardifyError, match=f"{shard} is cut short"):
+        list(ours.pipeline(tmp_path / "copy"))
+
+
+def test_hugging_face_datasets_reads_the_shards(synth, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    files = sorted(str(path) for path in synth.glob("train/00001/*.tar"))
+    rows = list(
+        datasets.load_dataset(
+            "webdataset", data_files=files, split="train", streaming=True, cache_dir=tmp_path
+        )
+    )
+    expected = np.load(DATA / "influx-synth/expected.npz")
+
+    assert [row["__key__"] for row in rows] == [f"{FULL_SCENE}/{n:06d}" for n in range(8)]
+    assert np.array_equal([row["png"] for row in rows], expected[f"{FULL_SCENE}.rgb"])
+    assert np.array_equal([row["depth.npy"] for row in rows], expected[f"{FULL_SCENE}.depth"])
+    assert np.array_equal([row["npz"]["K"] for row in rows], expected[f"{FULL_SCENE}.K"])

@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from loaders import ClipLoader
+from tests.helpers import ROOT, assert_same_batches
+
+
+def two_epochs(dataset):
+    loader = ClipLoader(dataset, batch_size=8)
+    return [b["rgb"][:, 0, :2, 0, 0].mul(255).round().tolist() for _ in range(2) for b in loader]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_from_every_step_and_epoch(numbered, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.training.lightning_job import fit
+
+    def loader():
+        return ClipLoader(numbered, batch_size=8, device="cpu")
+
+    callbacks = [
+        ModelCheckpoint(tmp_path, "every-{step}", save_top_k=-1, every_n_train_steps=1),
+        ModelCheckpoint(tmp_path, "end-{step}", save_top_k=-1, every_n_epochs=1),
+    ]
+    expected = two_epochs(numbered)
+    assert fit(loader(), callbacks=callbacks).seen == expected
+    for name, step in [*(("every", step) for step in range(1, 10)), ("end", 5)]:
+        assert fit(loader(), tmp_path / f"{name}-step={step}.ckpt").seen == expected[step:], (
+            name,
+            step,
+        )
+
+
+def test_lightning_ddp(numbered, tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "tests/training/lightning_job.py", numbered, tmp_path], check=True
+    )
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert [a + b for a, b in zip(first, second, strict=True)] == two_epochs(numbered)
+
+
+def test_accelerate_resumes(numbered, tmp_path):
+    from accelerate import Accelerator
+
+    def set_up():
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+        model, loader = accelerator.prepare(
+            model, ClipLoader(numbered, batch_size=8, augment="distort")
+        )
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, model, loader
+
+    accelerator, model, loader = set_up()
+    batches = []
+    for step, batch in enumerate(loader):
+        accelerator.backward(model(batch["rgb"].mean()[None].cpu()))
+        batches.append(batch)
+        if step == 1:
+            accelerator.save_state(tmp_path)
+
+    accelerator, _, loader = set_up()
+    accelerator.load_state(tmp_path)
+    assert_same_batches(loader, batches[2:])
