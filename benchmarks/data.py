@@ -1,0 +1,101 @@
+"""Generated inputs with the sizes of the real ones."""
+
+import io
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+import shardify
+from shardify.demo.release import write_archive, write_normals, zoom_shot
+from shardify.format.arrays import encode_array, encode_record
+
+HD = (720, 1280)
+DISTINCT = 4
+
+
+@cache
+def renders(size: tuple[int, int] = HD, grain: float = 2.9) -> list[tuple]:
+    """Camera, pixels, depth and normals. The default grain makes a 720p PNG about 1.4 MB."""
+    random, frames = np.random.default_rng(0), []
+    for camera, pixels, depth, normals in zoom_shot(0, DISTINCT, size):
+        noise = random.standard_normal((*size, 4), np.float32) * grain * 0.5
+        pixels = (
+            (pixels + noise[..., :1] + 0.6 * noise[..., 1:]).round().clip(0, 255).astype(np.uint8)
+        )
+        bumps = normals + 0.02 * noise[..., 1:] * normals.any(-1, keepdims=True)
+        bumps /= np.linalg.norm(bumps, axis=-1, keepdims=True).clip(1e-9)
+        frames.append((camera, pixels, depth * (1 + 2e-5 * noise[..., 0]), bumps))
+    return frames
+
+
+def blender_png(pixels: np.ndarray) -> bytes:
+    """As Blender writes it: zlib level 1, and adaptive filters."""
+    out = io.BytesIO()
+    Image.fromarray(pixels).save(out, "png", compress_level=1)
+    return out.getvalue()
+
+
+def write_synth(
+    folder: Path,
+    scenes: int = 2,
+    frames: int = 240,
+    kinds: Sequence[str] = (),
+    size: tuple[int, int] = HD,
+    grain: float = 2.9,
+) -> Path:
+    """InFlux-Synth with shuffled members. `kinds` are folders beyond Image and camview."""
+    cameras, pictures, depths, normals = zip(*renders(size, grain), strict=True)
+    files = {
+        "Image": (".png", [blender_png(pixels) for pixels in pictures]),
+        "camview": (".npz", [encode_record(camera) for camera in cameras]),
+    } | {kind: (".npy", [encode_array(d) for d in depths]) for kind in kinds if "Depth" in kind}
+    for scene in range(scenes):
+        root = folder / "generated" / f"scene_{scene:03d}"
+        for kind, (extension, distinct) in files.items():
+            order = np.random.default_rng(len(kind)).permutation(frames).tolist()
+            contents = (distinct[n % DISTINCT] for n in order)
+            write_archive(root / f"{kind}.tar.gz", extension, contents, (n + 1 for n in order))
+        for kind in (kind for kind in kinds if "Normal" in kind):
+            write_normals(video := root / kind / "video.mkv", normals)
+            _loop_video(video, frames)
+    return folder
+
+
+def _loop_video(path: Path, frames: int) -> None:
+    with av.open(io.BytesIO(path.read_bytes())) as short, av.open(path, "w") as long:
+        stream = long.add_stream_from_template(short.streams.video[0])
+        packets = [packet for packet in short.demux() if packet.size]
+        for number in range(frames):
+            packet = av.Packet(bytes(packets[number % len(packets)]))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, packets[0].time_base, True
+            packet.pts = packet.dts = 40 * number
+            long.mux(packet)
+
+
+def write_real(folder: Path, frames: int, size: tuple[int, int] = (2202, 3424)) -> Path:
+    """InFlux-Real's first layout, with one H.264 4:4:4 video."""
+    folder.mkdir(parents=True)
+    pixels = renders(size)[0][1]
+    with av.open(folder / "video.mp4", "w") as container:
+        stream = container.add_stream(
+            "libx264", rate=24, options={"crf": "18", "preset": "veryfast"}
+        )
+        stream.height, stream.width, stream.pix_fmt = *size, "yuv444p"
+        for number in range(frames):
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.roll(pixels, 7 * number, 1), "rgb24"))
+            )
+        container.mux(stream.encode())
+    counts = {"video": {"frame_count": frames, "split": "test"}}
+    (folder / "video_frame_count_and_split.json").write_text(json.dumps(counts))
+    return folder
+
+
+def converted(release: Path, dest: Path, **options: object) -> Path:
+    shardify.convert(release, dest, progress=False, split="1", **options)
+    return dest

@@ -1,0 +1,59 @@
+"""What people use today. They read shards that hold the source's own PNGs."""
+
+import struct
+import tarfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import kornia_rs
+import torch
+import webdataset as wds
+
+from benchmarks.data import converted
+from benchmarks.timing import CORES, Work
+
+
+def _kornia(key: str, data: bytes) -> object:
+    if not key.endswith("png"):
+        return None
+    width, height = struct.unpack_from(">II", data, 16)
+    return kornia_rs.io.decode_image_png_u8(data, (height, width), "rgb")
+
+
+def stock_webdataset(
+    urls: Sequence[object], decoder: str | Callable = "rgb8", batch_size: int = 8
+) -> Work:
+    """Baseline A: `.decode("rgb8")`, in a DataLoader with a worker for each core."""
+    shards = wds.WebDataset([str(url) for url in urls], shardshuffle=100).shuffle(64, initial=8)
+    batches = shards.decode(decoder, only=["png", "npz"]).to_tuple("png", "npz").batched(batch_size)
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=CORES)
+    return lambda: sum(len(pixels) for pixels, _ in loader)
+
+
+def kornia_webdataset(urls: Sequence[object]) -> Work:
+    """Baseline B: the same, with the fastest PNG decoder that we know of."""
+    return stock_webdataset(urls, _kornia)
+
+
+def shard_writer_script(release: Path, dest: Path) -> int:
+    """The obvious converter, which copies the PNGs' bytes."""
+    count = 0
+    dest.mkdir()
+    with wds.ShardWriter(str(dest / "%05d.tar"), maxsize=1e9, verbose=0) as writer:
+        for scene in sorted(path.parent for path in release.rglob("Image.tar.gz")):
+            columns = []
+            for name in ("Image", "camview"):
+                with tarfile.open(scene / f"{name}.tar.gz", "r|gz") as archive:
+                    files = {m.name: archive.extractfile(m).read() for m in archive if m.isfile()}
+                columns.append([files[name] for name in sorted(files)])
+            for frame, (png, npz) in enumerate(zip(*columns, strict=True)):
+                writer.write({"__key__": f"{scene.name}/{frame:06d}", "png": png, "npz": npz})
+                count += 1
+    return count
+
+
+def even_shards(release: Path, dest: Path, **options: object) -> list[Path]:
+    """Enough small shards that all workers get the same load."""
+    size = sum(path.stat().st_size for path in release.rglob("*") if path.is_file())
+    converted(release, dest, png="keep", shard_size=min(10**9, size // (12 * CORES)), **options)
+    return sorted(dest.rglob("*.tar"))
