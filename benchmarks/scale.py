@@ -60,6 +60,9 @@ def start_up(dataset: Path) -> None:
             loader.load_state_dict(loader.state_dict() | {"consumed": 400_000})
         next(iter(loader))
         print(f"  {label}: first batch after {time.perf_counter() - start:.2f} s")
+
+
+def index_memory(dataset: Path) -> None:
     before, opened = megabytes(), Dataset(dataset)
     for group in opened.manifest.groups:
         opened.index(group)
@@ -78,7 +81,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         small = converted(write_synth(folder / "release", scenes=1), folder / "small")
-        for scenes, checks in {1841: (start_up, many_epochs), 18_410: (start_up,)}.items():
+        for scenes, checks in {
+            1841: (start_up, index_memory, many_epochs),
+            18_410: (start_up, index_memory),
+        }.items():
             enlarge(small, folder / str(scenes), scenes)
             print(f"{240 * scenes:,} frames", flush=True)
             for check in checks:

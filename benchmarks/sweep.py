@@ -189,10 +189,8 @@ def gil(folder: Path, hd: Path, samples_per_second: int = 400, seconds: int = 8)
         held = sum(
             int(line.rpartition(" ")[2]) for line in (folder / "samples").read_text().splitlines()
         )
-        print(
-            f"GIL held for {1000 * held / samples_per_second / seconds / rate.frames_per_second:.3f} ms a frame {options}"
-        )
-        shutil.copy(folder / "samples", f"/tmp/gil{len(options)}")
+        each = 1000 * held / samples_per_second / seconds / rate.frames_per_second
+        print(f"GIL held for {each:.3f} ms a frame {options}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.augmenter import IMAGE_FIELDS, Augmenter, camera_labels
+from loaders.augment.augmenter import IMAGE_FIELDS, Augmenter, Draws, camera_labels
+from loaders.augment.lazy import lazy
 from loaders.augment.rows import Rows, take_rows, upload
 from loaders.batch import Batch
 from loaders.decode import decode_into, decoded_layout
@@ -99,16 +100,9 @@ class Assembly:
 
     def start(self) -> None:
         """Starts the decoding."""
-        context, step = self._context, self.step
+        context = self._context
         self._cameras = gather_cameras(self._windows, extrapolated=context.extrapolated)
-        self._draws = context.augmenter.draw(
-            step.clip_keys,
-            step.batch_key,
-            context.settings.views or 1,
-            np.array([scene.info.size for _, scene, _ in self._windows]),
-            self._cameras["K"],
-            self._cameras["distortion"],
-        )
+        self._size = self._parts[0].size if context.augmenter.is_idle else self._draws.geometry.size
         self._staged: Tensors = []
         for part in self._parts:
             layouts = {name: decoded_layout(name, part.size) for name in self._fields}
@@ -139,6 +133,18 @@ class Assembly:
             for window in range(len(self._windows)):
                 graph.add(partial(self._load_surface, self._tracks, window))
         graph.start(context.workers, self._seal)
+
+    @lazy
+    def _draws(self) -> Draws:
+        """Never made for frames that go out as they were decoded."""
+        return self._context.augmenter.draw(
+            self.step.clip_keys,
+            self.step.batch_key,
+            self._context.settings.views or 1,
+            np.array([scene.info.size for _, scene, _ in self._windows]),
+            self._cameras["K"],
+            self._cameras["distortion"],
+        )
 
     def wait(self) -> None:
         """Returns with either a batch to hand over, or `damaged` clips."""
@@ -192,7 +198,7 @@ class Assembly:
 
     def _chunks(self, part: _Part) -> list[slice]:
         """Within clips, so that no rounding depends on what else is in the batch."""
-        per_task = max(1, TASK_PIXELS // math.prod(self._draws.geometry.size))
+        per_task = max(1, TASK_PIXELS // math.prod(self._size))
         exact = self._context.augmenter.is_idle and "rays" not in self._to_render
         run = len(part.rows) if exact else self._context.settings.clip_length
         return [
@@ -212,8 +218,9 @@ class Assembly:
                 same_type = context.augmenter.rgb_dtype == torch.uint8
                 self._out |= {name: t for name, t in images.items() if name != "rgb" or same_type}
         rest = [name for name in names if name not in self._out]
+        count = len(self._windows) * context.settings.clip_length
         self._to_render = context.augmenter.allocate(
-            rest, self._draws, images, context.transfer.empty
+            rest, count, self._size, images, context.transfer.empty
         )
         self._out |= self._to_render
 
@@ -245,9 +252,9 @@ class Assembly:
         if "valid" not in self._to_render:
             out["valid"].fill_(True)
         cameras = {name: v.reshape(-1, *v.shape[2:]) for name, v in self._cameras.items()}
-        cameras |= camera_labels(
-            self._draws.geometry, cameras["world_from_camera"], cameras["image_from_original"]
-        )
+        if not context.augmenter.is_idle:
+            poses, scaling = cameras["world_from_camera"], cameras["image_from_original"]
+            cameras |= camera_labels(self._draws.geometry, poses, scaling)
         out |= {name: upload(values, device) for name, values in cameras.items()}
         out["frame"] = upload(
             np.array([frames for *_, frames in self._windows]).reshape(-1), device

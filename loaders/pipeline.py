@@ -1,5 +1,6 @@
 """The threads of one pass, which keep a bounded number of batches on their way."""
 
+import atexit
 import itertools
 import logging
 import math
@@ -75,6 +76,7 @@ class Pipeline:
             target=self._feed, args=(steps, overrun), name="shardify-feed", daemon=True
         )
         self._feeder.start()
+        atexit.register(self.close)  # a daemon thread inside torch would abort the exit
 
     def take(self, *, skip_damaged: bool) -> Batch:
         assembly = self._started.get()
@@ -106,6 +108,7 @@ class Pipeline:
         return {key: read for assembly in overrun for key, read in assembly.reads.items()}
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         if self._finished:
             return
         self._closed.set()

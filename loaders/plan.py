@@ -10,6 +10,9 @@ from loaders.ranks import Ranks
 from loaders.windows import Ints, Windows
 from shardify.format import Dataset, StoredScene
 
+CLIPS_PLANNED_AT_ONCE = 128
+"""NumPy's cost is per call, so small batches are planned together."""
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Clip:
@@ -102,17 +105,18 @@ class Epoch:
         # neighbouring slots of the global batch, so few ranks ever open any one shard.
         shards = windows.shards(key)
         turn = random.permutation(shards.max() + 1)[shards[clips]]
-        by_shard = np.argsort(turn, kind="stable")[: len(positions)]
+        by_shard = _sorted_by(turn, np.arange(len(turn)))[: len(positions)]
         turn = np.cumsum(np.diff(turn[by_shard], prepend=0) > 0)
         slots, window = self.layout.slots, self.layout.shuffle_window
         lanes = min(window, slots)
         lane_of_position = positions % slots * lanes // slots
-        by_lane = np.argsort(lane_of_position, kind="stable")
+        by_lane = _sorted_by(lane_of_position, np.arange(len(positions)))
         lane = lane_of_position[by_lane]
-        block = (turn - turn[lane.searchsorted(lane)]) // (window // lanes)
+        block = (turn - turn[lane.searchsorted(np.arange(lane[-1] + 1))][lane]) // (window // lanes)
+        block = np.cumsum((np.diff(block, prepend=0) != 0) | (np.diff(lane, prepend=0) != 0))
         # A clip's place in the first permutation shuffles it within its block of shards.
         arranged = np.empty(len(positions), np.int64)
-        arranged[by_lane] = clips[by_shard[np.lexsort((by_shard, block, lane))]]
+        arranged[by_lane] = clips[_sorted_by(block, by_shard)]
         return arranged
 
     def starts(self, consumed: int, global_batch: int) -> range:
@@ -121,12 +125,17 @@ class Epoch:
         return range(consumed, self.layout.length - dropped, global_batch)
 
     def steps(self, consumed: int, batch_size: int, ranks: Ranks) -> Iterator[Step]:
-        for start in self.starts(consumed, batch_size * ranks.world_size):
-            positions = start + ranks.rank * batch_size + np.arange(batch_size)
-            length = self.layout.length
+        starts, length = self.starts(consumed, batch_size * ranks.world_size), self.layout.length
+        own = ranks.rank * batch_size + np.arange(batch_size)
+        at_once = -(-CLIPS_PLANNED_AT_ONCE // batch_size)
+        for first in range(0, len(starts), at_once):
+            block = starts[first : first + at_once]
+            positions = np.add.outer(block, own)
             # Filler repeats the last clip, whose frames are being decoded anyway.
-            clips = self._clips(positions.clip(max=length - 1), (positions >= length).tolist())
-            yield Step(self, start, positions, clips)
+            flat = positions.reshape(-1)
+            clips = self._clips(flat.clip(max=length - 1), (flat >= length).tolist())
+            for n, start in enumerate(block):
+                yield Step(self, start, positions[n], clips[n * batch_size : (n + 1) * batch_size])
 
     def substitute(self, position: int, attempt: int) -> Clip:
         """Another clip for a damaged one. In evaluation it is padding."""
@@ -146,3 +155,8 @@ class Epoch:
             for place, (views, frames) in zip(places.tolist(), found, strict=True):
                 clips[place] = Clip(source, windows.dataset, views, frames, padding[place])
         return [clips[place] for place in range(len(positions))]
+
+
+def _sorted_by(keys: Ints, values: Ints) -> Ints:
+    """Ties go by value. Sorting the pairs as plain numbers is far faster than a stable argsort."""
+    return np.sort(keys << 32 | values) & 0xFFFFFFFF

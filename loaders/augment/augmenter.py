@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from loaders.augment.config import Augment, AugmentConfig, load_config
-from loaders.augment.geometry import Geometry, Size, draw_geometry, make_geometry, size_for_aspect
+from loaders.augment.geometry import Geometry, Size, draw_geometry, size_for_aspect
 from loaders.augment.keyed import Floats, Keys, between
 from loaders.augment.photometric import Step, draw_steps, run_steps
 from loaders.augment.rows import Rows, as_slice, put_rows, take_rows, upload
@@ -66,14 +66,11 @@ class Augmenter(torch.nn.Module):
             )
         self.size = None if size is None else (int(size[0]), int(size[1]))
         self.rgb_dtype, self.rays = dtype, rays
+        self.is_idle = self.size is None and self.config == AugmentConfig()
 
     @property
     def sets_size(self) -> bool:
         return bool(self.size or self.config.resize)
-
-    @property
-    def is_idle(self) -> bool:
-        return self.size is None and self.config == AugmentConfig()
 
     def forward(self, batch: Mapping[str, Any], seed: int) -> dict[str, Any]:
         """Augment a batch with ClipLoader's keys, whose leading axes are B, B T or B V T.
@@ -119,7 +116,11 @@ class Augmenter(torch.nn.Module):
             images["valid"] = batch["valid"].flatten(0, len(lead) - 1).to(device)
         wanted = {*images, "valid", *(["rays"] if self.rays or "rays" in batch else [])}
         out = self.allocate(
-            wanted, draws, images, lambda s, d: torch.empty(s, dtype=d, device=device)
+            wanted,
+            math.prod(lead),
+            draws.geometry.size,
+            images,
+            lambda s, d: torch.empty(s, dtype=d, device=device),
         )
         self.render(images, source, draws, out, np.arange(math.prod(lead)))
 
@@ -140,12 +141,6 @@ class Augmenter(torch.nn.Module):
             size = size_for_aspect(
                 resize, between(batch_key.child("aspect").uniform(), resize.aspect).item()
             )
-        if self.is_idle:
-            frames = K.shape[0] * K.shape[1]
-            box, no = np.tile([0.0, 0, *size[::-1]], (frames, 1)), np.zeros(frames, bool)
-            return Draws(
-                make_geometry(size, box, no, no, K.reshape(-1, 3, 3), distortion.reshape(-1, 4)), []
-            )
         clip_keys = Keys(keys.values.repeat(views))
         view_keys = clip_keys.child(np.tile(np.arange(views), len(keys.values)))
         # The views of a clip share one world, so they flip together.
@@ -159,10 +154,14 @@ class Augmenter(torch.nn.Module):
         return Draws(geometry, draw_steps(colours, view_keys, K.shape[1], reduction))
 
     def allocate(
-        self, names: Collection[str], draws: Draws, images: Mapping[str, Tensor], empty: Allocate
+        self,
+        names: Collection[str],
+        count: int,
+        size: Size,
+        images: Mapping[str, Tensor],
+        empty: Allocate,
     ) -> dict[str, Tensor]:
         """Room for `render`'s results."""
-        count, size = len(draws.geometry.box), draws.geometry.size
         out = {}
         for name in names:
             if name == "rgb" and self.is_idle:  # as decoded: reordering would cost a third more

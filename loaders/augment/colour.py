@@ -24,8 +24,8 @@ def mix_channels(rgb: Tensor, matrices: Floats) -> Tensor:
 
 
 def gamma(rgb: Tensor, draws: Floats) -> Tensor:
-    (exponent,) = columns(draws, rgb.device, 4)
-    return rgb.clamp_(min=1e-20).log_().mul_(exponent).exp_()  # several times as fast as pow
+    (exponent,) = columns(draws / np.log(2), rgb.device, 4)
+    return rgb.clamp_(min=1e-20).log_().mul_(exponent).exp2_()  # twice as fast as pow
 
 
 def tone_curve(rgb: Tensor, draws: Floats) -> Tensor:

@@ -38,6 +38,7 @@ YCC_FROM_RGB = np.array([LUMA, (np.eye(3)[2] - LUMA) / 1.772, (np.eye(3)[0] - LU
 RGB_FROM_YCC = np.linalg.inv(YCC_FROM_RGB)
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / 2
 DCT[0] /= math.sqrt(2)
+TWO_DCTS = np.kron(np.eye(2), DCT)
 
 
 @cache
@@ -82,7 +83,7 @@ def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
     quality, reduction = draws.T
     height, width = rgb.shape[2:]
     block = 16 if halve_chroma else 8
-    padded = functional.pad(rgb, (0, -width % block, 0, -height % block), "replicate")
+    padded = functional.pad(rgb, (0, -width % (2 * block), 0, -height % block), "replicate")
     planes = mix_channels(padded, YCC_FROM_RGB[None])
     planes[:, :1].sub_(128 / 255)
     luma_steps = _steps(LUMA_STEPS, quality, reduction)
@@ -108,10 +109,12 @@ def _steps(table: Floats, quality: Floats, reduction: Floats) -> Floats:
 
 def _quantise(planes: Tensor, steps: Floats) -> Tensor:
     count, channels, height, width = planes.shape
-    dct = upload(DCT, planes.device)
-    across = planes.reshape(-1, 8) @ dct.T
+    # Two blocks at a time across: BLAS is three times as slow on rows of eight.
+    pair = upload(TWO_DCTS, planes.device)
+    dct = pair[:8, :8]
+    across = planes.reshape(-1, 16) @ pair.T.contiguous()
     coefficients = (dct @ across.view(-1, 8, width)).view(count, channels, -1, 8, width)
     step = upload(steps[:, :, None], planes.device).repeat(1, 1, 1, 1, width // 8)
     coefficients = coefficients.div_(step).round_().mul_(step)
     across = dct.T @ coefficients.view(-1, 8, width)
-    return (across.view(-1, 8) @ dct).view(count, channels, height, width)
+    return (across.view(-1, 16) @ pair).view(count, channels, height, width)

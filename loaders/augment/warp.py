@@ -1,7 +1,7 @@
 """Applying a Geometry to every field, on the device."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.nn import functional
 from loaders.augment.camera import distort, keeps_rising, undistort
 from loaders.augment.geometry import TANGENTIAL_STEPS, Geometry, Size, crop_box
 from loaders.augment.keyed import Floats
+from loaders.augment.lazy import lazy
 from loaders.augment.rows import Rows, columns, group_rows, take_rows, upload
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.format.resample import Taps
@@ -56,7 +57,7 @@ class Warp:
             result["rays"] = torch.stack([x * z, y * z, z], dim=1)
         return result
 
-    @cached_property
+    @lazy
     def valid(self) -> Tensor | None:
         """None if every pixel is."""
         if self._kind.plain:
@@ -64,13 +65,13 @@ class Warp:
         (x, y), (height, width) = self._positions, self._source
         return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
 
-    @cached_property
+    @lazy
     def _pixels(self) -> tuple[Tensor, Tensor]:
         height, width = self._geometry.size
         centres = torch.arange(max(height, width), dtype=torch.float32, device=self._device) + 0.5
         return centres[None, None, :width], centres[None, :height, None]
 
-    @cached_property
+    @lazy
     def _undistorted(self) -> tuple[Tensor, Tensor]:
         """Each output pixel's direction at z = 1; NaN if the camera does not tell."""
         K = self._geometry.K
@@ -90,7 +91,7 @@ class Warp:
         solved &= keeps_rising(x * x + y * y, lens[0], lens[1])
         return x.where(solved, torch.nan), y.where(solved, torch.nan)
 
-    @cached_property
+    @lazy
     def _positions(self) -> tuple[Tensor, Tensor]:
         """Where each output pixel lies in the source."""
         mapping = np.linalg.inv(self._geometry.image_from_source)
@@ -100,7 +101,7 @@ class Warp:
         sx, sy, ox, oy = columns(mapping[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._device, 3)
         return x * sx + ox, y * sy + oy
 
-    @cached_property
+    @lazy
     def _taps(self) -> Taps:
         image = torch.arange(len(self._geometry.box), device=self._device)[:, None, None]
         return Taps(torch, *self._positions, image, self._source)

@@ -1,7 +1,9 @@
 """Samples into a group's shards, and the index of where they went."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import BinaryIO
 
@@ -13,6 +15,8 @@ from shardify.format.index import CAMERA_SHAPES, SceneNotes, encode_index
 from shardify.format.manifest import ShardInfo, StoredFile
 
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
+
+HASH_BACKLOG = 4
 
 
 class Packer(ExitStack):
@@ -28,6 +32,7 @@ class Packer(ExitStack):
         self._places: list[list[tuple[int, int, int]]] = []
         self._cameras = {name: bytearray() for name in CAMERA_SHAPES}
         self._samples = self._size = 0
+        self._hashing: deque[Future[None]] = deque()
 
     def add(self, key: str, sample: Sample) -> int:
         """Returns the number of bytes written."""
@@ -40,11 +45,13 @@ class Packer(ExitStack):
             self._close_shard()
         if not self._samples:
             self._path, self._size, self._digest = next(self._paths), 0, hashlib.sha256()
+            self._hasher = self.enter_context(ThreadPoolExecutor(1, "shardify-hash"))
             self._file = self.enter_context(self._create(self._path))
         places = []
         for (header, data, padding), checksum in zip(pieces, sample.checksums, strict=True):
             places.append((self._size + len(header), len(data), checksum))
-            self._write(header, data, padding)
+            self._size += len(header) + len(data) + len(padding)
+        self._write([part for piece in pieces for part in piece])
         self._samples += 1
         self._places.append(places)
         self._shard_of_row.append(len(self.shards))
@@ -65,16 +72,24 @@ class Packer(ExitStack):
             file.write(index)
         return StoredFile(path, len(index), hashlib.sha256(index).hexdigest())
 
-    def _write(self, *parts: bytes) -> None:
+    def _write(self, parts: list[bytes]) -> None:
+        """Hashing takes longer than reading and writing together, so it runs beside them."""
+        self._hashing.append(self._hasher.submit(_update, self._digest, parts))
         for part in parts:
             self._file.write(part)
-            self._digest.update(part)
-            self._size += len(part)
+        if len(self._hashing) > HASH_BACKLOG:
+            self._hashing.popleft().result()
 
     def _close_shard(self) -> None:
-        self._write(tar.END_OF_ARCHIVE)
+        self._write([tar.END_OF_ARCHIVE])
+        self._size += len(tar.END_OF_ARCHIVE)
         self.close()
         self.shards.append(
             ShardInfo(self._path, self._size, self._digest.hexdigest(), self._samples)
         )
         self._samples = 0
+
+
+def _update(digest: "hashlib._Hash", parts: list[bytes]) -> None:
+    for part in parts:
+        digest.update(part)

@@ -21,7 +21,7 @@ from shardify.format.fields import FIELDS
 from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest
 from shardify.manage.publish import check_publishable, seal
 from shardify.sources import Source, SourceError, open_source
-from shardify.storage import FileInfo, Location, Store, open_store
+from shardify.storage import FileInfo, Location, StorageError, Store, open_store
 
 log = logging.getLogger("shardify")
 
@@ -67,18 +67,33 @@ def _complete(job: Job) -> Outcome:
             "rebuilt" if revisit(job, manifest, files) else "unchanged", job.plans, manifest
         )
     job.ledger.check_vacant(files)
-    with job.locked():
-        files = job.files()
-        if MANIFEST in files:  # another part has just finished
-            return Outcome("unchanged", job.plans, read_manifest(job.store))
-        job.ledger.begin(job.identity, files)
-        todo = _undone(job, files)
-        for plan in todo:
-            job.ledger.forget(plan.name)
-            job.ledger.remove_leftovers(plan.name, keep=set())
-        job.store.check_room(sum(plan.estimated_bytes for plan in todo))
-        job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
-        return _finish(job)
+    try:
+        with job.locked():
+            return _work(job)
+    except StorageError:
+        # Two parts may end together, and one then clears away the other's files.
+        if job.options.part is None or MANIFEST not in job.files():
+            raise
+        return _finished_by_another(job)
+
+
+def _work(job: Job) -> Outcome:
+    job.ledger.begin(job.identity, job.files())
+    todo = _undone(job, job.files())
+    # The records go only after the manifest has come, so without one they were all there.
+    if MANIFEST in job.files():
+        return _finished_by_another(job)
+    for plan in todo:
+        job.ledger.forget(plan.name)
+        job.ledger.remove_leftovers(plan.name, keep=set())
+    job.store.check_room(sum(plan.estimated_bytes for plan in todo))
+    job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
+    return _finish(job)
+
+
+def _finished_by_another(job: Job) -> Outcome:
+    job.ledger.end()
+    return Outcome("converted", job.plans, read_manifest(job.store))
 
 
 def _undone(job: Job, files: dict[str, FileInfo]) -> list[GroupPlan]:
@@ -113,9 +128,8 @@ def _finish(job: Job) -> Outcome:
         if plan.name in records and records[plan.name].result.planned == plan.scene_names
     ]
     complete = len(results) == len(job.plans)
-    if not complete and MANIFEST in job.files():  # another part finished and cleared up
-        job.ledger.end()
-        return Outcome("converted", job.plans, read_manifest(job.store))
+    if not complete and MANIFEST in job.files():
+        return _finished_by_another(job)
     own = {plan.name for plan in job.own_plans}
     bad = {n: why for r in results if complete or r.name in own for n, why in r.bad.items()}
     if bad and (not job.options.skip_bad or (complete and not any(r.info for r in results))):

@@ -41,16 +41,24 @@ class Taps:
 
     def nearest(self, labels: Any) -> Any:
         """(images, H, W) of any type to (N, h, w)."""
-        return self._xp.take(labels, self._nearest)
+        return self._take(labels.reshape(-1), 0)
+
+    def _take(self, pixels: Any, step: Any) -> Any:
+        """From (images * H * W, ...) `pixels`. torch's `take` is three times as slow as this."""
+        index = self._nearest + step
+        is_numpy = self._xp.__name__ == "numpy"
+        flat = pixels.take(index, 0) if is_numpy else pixels.index_select(0, index.reshape(-1))
+        return flat.reshape(*index.shape, *pixels.shape[1:])
 
     def depth(self, depth: Any) -> Any:
         """(images, H, W), 0 where there is none: bilinear in 1/z, nearest at edges and holes."""
         xp = self._xp
-        nearest = self.nearest(depth)
+        depth = depth.reshape(-1)
+        nearest = self._take(depth, 0)
 
         def inverse(step: Any) -> Any:
             # A hole gives infinity, which fails every test below.
-            return 1 / xp.take(depth, self._nearest + step)
+            return 1 / self._take(depth, step)
 
         here = 1 / nearest
         tolerance = PLANE_TOLERANCE * here
@@ -73,10 +81,11 @@ class Taps:
     def normals(self, normals: Any) -> list[Any]:
         """(images, H, W, 3) to three (N, h, w) components: bilinear, nearest at edges and holes."""
         xp = self._xp
+        normals = normals.reshape(-1, 3)
 
         def tap(step: Any) -> list[Any]:
-            first = 3 * (self._nearest + step)
-            return [xp.take(normals, first + axis) for axis in range(3)]
+            vectors = self._take(normals, step)
+            return [vectors[..., axis] * 1 for axis in range(3)]  # packed, for the many uses below
 
         wx, wy, x_step, y_step = self._x_weight, self._y_weight, self._x_steps[1], self._y_steps[1]
         nearest = tap(0)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import IO, Any, BinaryIO, TypeVar
 
@@ -122,9 +123,11 @@ def archive_members(
                 if not member.isreg() or member.issparse():
                     raise BadSceneError(f"{file.path}: {member.name} is a link, not a plain file")
                 yield str(path), member.size, stream
-        # tarfile stops silently at a damaged header, and the checksum comes last.
-        while rest := stream.read(CHUNK):
-            if rest.strip(b"\0"):
+        # tarfile stops silently at a cut or a damaged header, and the checksum comes last.
+        if not (rest := stream.read(CHUNK)):
+            raise EOFError("it has no end marker")
+        for chunk in chain([rest], iter(partial(stream.read, CHUNK), b"")):
+            if chunk.strip(b"\0"):
                 raise tarfile.ReadError("a member's header is corrupt")
 
 

@@ -95,11 +95,11 @@ class LocalStore(Store):
                     os.fsync(descriptor)
 
     def delete(self, path: str) -> None:
-        with self._explained(path, "remove"):
-            (self.root / path).unlink(missing_ok=True)
-        with suppress(OSError):  # folders go with their last file, as in an object store
-            for folder in Path(path).parents[:-1]:
-                (self.root / folder).rmdir()
+        with self._explained(path, "remove"), suppress(FileNotFoundError):
+            (self.root / path).unlink()
+            with suppress(OSError):  # folders go with their last file, as in an object store
+                for folder in Path(path).parents[:-1]:
+                    (self.root / folder).rmdir()
 
     @contextmanager
     def lock(self, path: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -138,6 +139,18 @@ def test_only_the_last_part_writes_the_manifest(job, tmp_path):
     ]
     assert outcomes == ["part done", "part done", "converted"]
     assert digests(tmp_path) == job.digests
+
+
+def test_parts_that_end_together(job, tmp_path):
+    for attempt in range(10):
+        out = tmp_path / str(attempt)
+        with ThreadPoolExecutor(6) as pool:
+            for part in [
+                pool.submit(convert, job.release, out, shard_size=SIZE[1], part=f"{k}/6")
+                for k in range(6)
+            ]:
+                part.result()
+        assert digests(out) == job.digests
 
 
 def test_ray_cluster_of_two_nodes_with_a_dying_worker(job, tmp_path):

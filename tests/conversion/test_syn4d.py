@@ -122,7 +122,6 @@ def test_tracks_against_the_exact_geometry(syn4d, far_away, clip, query, shift):
     )
     pixels = seen[..., :2] / seen[..., 2:] + 0.5
     occluded = ~truly & ((pixels > 0) & (pixels < [128, 72])).all(-1)
-    print((visible == truly).mean(), (~visible[occluded]).mean())
     assert (visible == truly).mean() >= 0.97
     assert (~visible[occluded]).mean() >= 0.85
 
@@ -357,6 +356,16 @@ def test_cut_archive_is_listed_for_each_clip(tmp_path):
     archive.write_bytes(archive.read_bytes()[:300_000])
     with pytest.raises(ShardifyError, match=r"6 of 6 scenes.*\n.*tar.zst is cut short"):
         convert(archive.parent, tmp_path / "out", skip_bad=True)
+
+
+def test_archive_cut_between_members_loses_nothing_silently(tmp_path):
+    path = copy_of(RELEASE, tmp_path) / SUBSET / "mini_yard.tar.zst"
+    with zstandard.open(path) as stream:
+        whole = stream.read()
+    with tarfile.open(fileobj=io.BytesIO(whole)) as archive:
+        path.write_bytes(zstandard.compress(whole[: archive.getmembers()[-1].offset]))
+    with pytest.raises(ShardifyError, match="no end marker"):
+        convert(path.parent, tmp_path / "out")
 
 
 def test_meshes_are_checked_and_rebuilt(syn4d, tmp_path):
