@@ -100,6 +100,7 @@ def main() -> None:
         missing = write_submission(args.submission, args.real, predictions, method_name="tiny")
         print(f"wrote {args.submission}; {missing} frames have no prediction")
     if dist.is_initialized():
+        dist.barrier()  # or gloo's threads may still hold tensors as Python exits
         dist.destroy_process_group()
 
 

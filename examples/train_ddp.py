@@ -50,6 +50,7 @@ def main() -> None:
                 torch.save({name: part.state_dict() for name, part in saved.items()}, partial)
                 partial.replace(args.checkpoint)
                 print(f"epoch {epoch}: loss {loss.item():.3f}")
+    dist.barrier()  # or gloo's threads may still hold tensors as Python exits
     dist.destroy_process_group()
 
 

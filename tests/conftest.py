@@ -15,6 +15,7 @@ os.environ.update(
     HF_ENDPOINT="http://127.0.0.1:1",
     HF_HOME=f"{_home.name}/hf",
     HF_HUB_DISABLE_XET="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     NO_PROXY="127.0.0.1,localhost",

@@ -1,0 +1,55 @@
+"""Each page's snippets run in order, on small releases under the names that the pages use."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from shardify.demo.release import write_release
+from tests.helpers import DATA, ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder in which the pages' local `shardify` commands have run."""
+    folder = tmp_path_factory.mktemp("docs")
+    write_release(folder / "downloads/InFlux-Synth", scenes=4, frames=8, size=(54, 96))
+    (folder / "downloads/InFlux-Real").symlink_to(DATA / "influx-real/release")
+    (folder / "downloads/Syn4D").symlink_to(DATA / "syn4d/release")
+    (folder / "configs").symlink_to(ROOT / "configs")
+    lines = [
+        line for page in PAGES for block in snippets(page, "sh") for line in block.splitlines()
+    ]
+    commands = [line for line in lines if line.startswith("shardify ") and "://" not in line]
+    assert len(commands) >= 10
+    for command in commands:
+        result = run(*shlex.split(command, comments=True)[1:], cwd=folder)
+        assert result.returncode == 0, (command, result.stderr)
+    return folder
+
+
+def test_python_snippets(home):
+    pages = [
+        "\n".join(snippets(page, "python")).replace("s3://bucket/influx", "shards/synth")
+        for page in PAGES
+    ]
+    code = f"for page in {pages!r}: exec(page, {{}})"
+    assert subprocess.run([sys.executable, "-c", code], cwd=home, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
