@@ -146,19 +146,20 @@ class Assembly:
             self._cameras["distortion"],
         )
 
-    def wait(self) -> None:
-        """Returns with either a batch to hand over, or `damaged` clips."""
-        self._graph.wait()
+    def wait(self, seconds: float) -> bool:
+        """Whether there is a batch to hand over, or `damaged` clips."""
+        return self._graph.wait(seconds)
 
     def hand_over(self) -> Batch:
         """On the consumer's thread, and so on its CUDA stream."""
         if not self._context.transfer.renders_in_workers:
-            staged = self._receive()
+            received = self._receive()
+            staged, surfaces = received[: len(self._parts)], received[len(self._parts) :]
             self._allocate(staged)
             for part, images in zip(self._parts, staged, strict=True):
                 if self._to_render:
                     self._render(part, images, slice(None))
-            self._batch = self._complete()
+            self._batch = self._complete(surfaces)
         return self._batch
 
     def _decode(self, frames: list[tuple[FrameId, int]], arrays: list[Any]) -> None:
@@ -240,13 +241,17 @@ class Assembly:
 
     def _seal(self) -> None:
         if not self.damaged:
-            if self._context.transfer.renders_in_workers:
-                self._batch = self._complete()
+            transfer = self._context.transfer
+            surfaces = (
+                self._tracks.stage(self._draws.geometry, transfer.staging) if self._tracks else []
+            )
+            if transfer.renders_in_workers:
+                self._batch = self._complete(surfaces)
             else:
-                self._receive = self._context.transfer.send(self._staged)
+                self._receive = transfer.send(self._staged + surfaces)
         self._staged = []
 
-    def _complete(self) -> Batch:
+    def _complete(self, surfaces: Tensors) -> Batch:
         context, settings, clips = self._context, self._context.settings, self.step.clips
         device, out = context.transfer.device, self._out
         if "valid" not in self._to_render:
@@ -262,7 +267,7 @@ class Assembly:
         out = {name: tensor.unflatten(0, (len(self._windows), -1)) for name, tensor in out.items()}
         if self._tracks:
             start = time.perf_counter()
-            out |= self._tracks.finish(out, self._draws.geometry, context.transfer.empty)
+            out |= self._tracks.finish(out, surfaces, self._draws.geometry, context.transfer.empty)
             context.meter.add_since("augmenting_seconds", start)
         if settings.views:
             out = {name: tensor.unflatten(0, (len(clips), -1)) for name, tensor in out.items()}

@@ -19,7 +19,7 @@ from loaders.batch import Batch
 from loaders.buffers import BufferPool
 from loaders.decode import decoded_layout
 from loaders.fetch import Fetcher, Reads
-from loaders.pipeline import Depths, Pipeline
+from loaders.pipeline import CLOSED, Depths, Pipeline
 from loaders.plan import Epoch, Layout, Step
 from loaders.ranks import Ranks, default_workers, find_device, find_ranks
 from loaders.settings import ClipSettings, one_of, parse_fields, parse_stride, whole_number
@@ -39,6 +39,8 @@ OVERRUN_SHARE = 0.04
 
 class ClipLoader:
     """Batches of clips from one dataset, or from `{dataset: weight}`. See docs/loader.md."""
+
+    batch_sampler = None  # Lightning reads it wherever there is a `sampler`
 
     def __init__(
         self,
@@ -112,9 +114,7 @@ class ClipLoader:
         self.datasets = [Dataset(location) for location in mix]
         self._weights = list(mix.values())
         self._sources = [Windows(dataset, settings) for dataset in self.datasets]
-        self._sizes = {
-            view.info.size for w in self._sources for reel in w.reels for view in reel.views
-        }
+        self._sizes = {size for windows in self._sources for size in windows.sizes}
         self._given_window = shuffle_window
         if shuffle_window is None:
             on_hub = any(dataset.store.is_hub for dataset in self.datasets)
@@ -148,7 +148,7 @@ class ClipLoader:
 
     @property
     def epoch(self) -> int:
-        """That of the pass under way, or else of the next."""
+        """That of the last unfinished pass, or else of the next."""
         return self._position.epoch
 
     def __len__(self) -> int:
@@ -210,7 +210,7 @@ class ClipLoader:
             handed = None
             for start in starts:
                 if self._pipeline is not pipeline:
-                    raise SettingError("This pass was closed, or a newer one began. Iterate again.")
+                    raise SettingError(CLOSED)
                 asked = time.perf_counter()
                 batch = pipeline.take(skip_damaged=self._skip_damaged)
                 now = time.perf_counter()
@@ -266,19 +266,28 @@ class ClipLoader:
             self._sources, self._weights, layout, shuffle=shuffle, seed=self._seed, number=number
         )
 
+    def _host_bytes_per_frame(self, device: torch.device) -> int:
+        settings, augmenter = self._settings, self._augmenter
+        largest = max(self._sizes, key=math.prod)
+        layouts = [decoded_layout(f, largest) for f in IMAGE_FIELDS if f in settings.stored_fields]
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
+        if device.type == "cpu":  # the finished batches wait here too
+            resize = augmenter.config.resize
+            pixels = (
+                resize.area
+                if resize and not augmenter.size
+                else math.prod(augmenter.size or largest)
+            )
+            rgb = 3 * augmenter.rgb_dtype.itemsize
+            size += pixels * sum(rgb if field == "rgb" else 12 for field in settings.fields)
+        return size
+
     def _start(self, epoch: Epoch, consumed: int, count: int, ranks: Ranks) -> Pipeline:
         device, settings = self.device, self._settings
         frames = self.batch_size * settings.clip_length * (settings.views or 1)
-        largest = max(self._sizes, key=math.prod)
-        layouts = [decoded_layout(f, largest) for f in IMAGE_FIELDS if f in settings.stored_fields]
-        frame_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
-        depths = Depths.within(
-            self._prefetch,
-            frames,
-            frame_bytes,
-            self._workers or default_workers(),
-            self._connections,
-        )
+        workers = self._workers or default_workers()
+        frame_bytes = self._host_bytes_per_frame(device)
+        depths = Depths.within(self._prefetch, frames, frame_bytes, workers, self._connections)
 
         def make_context(readers: Executor, workers: Executor) -> Context:
             fetcher = Fetcher(readers, self._buffers, self._caches, self._meter, self._overrun)

@@ -21,13 +21,14 @@ from loaders.batch import Batch
 from loaders.fetch import Reads
 from loaders.plan import Step
 from shardify.format import Dataset
-from shardify.storage import DamagedDataError, retry
+from shardify.storage import DamagedDataError, SettingError, retry
 
 T = TypeVar("T")
 log = logging.getLogger("shardify")
 
 MAX_SUBSTITUTES = 100
 CLOSE_SECONDS = 2
+CLOSED = "This pass was closed, or a newer one began. Iterate again."
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Pipeline:
         assembly = self._started.get()
         if isinstance(assembly, BaseException):
             raise assembly
-        assembly.wait()
+        self._wait(assembly)
         for attempt in itertools.count():
             if not assembly.damaged:
                 break
@@ -92,10 +93,16 @@ class Pipeline:
             if attempt == MAX_SUBSTITUTES:
                 raise DamagedDataError(f"{first} So are {attempt} clips tried in its place.")
             assembly = Assembly(self._context, self._substitute(assembly, attempt))
-            assembly.start()
-            assembly.wait()
+            with torch.inference_mode(False):  # the workers write to its tensors
+                assembly.start()
+            self._wait(assembly)
         self._room.release()
         return assembly.hand_over()
+
+    def _wait(self, assembly: Assembly) -> None:
+        while not assembly.wait(0.2):
+            if self._closed.is_set():  # by another thread or a signal handler
+                raise SettingError(CLOSED)
 
     def finish(self) -> Reads:
         """After the last batch: let the overrun's reads run on, for the next pass to take over."""
@@ -112,6 +119,7 @@ class Pipeline:
         if self._finished:
             return
         self._closed.set()
+        self._started.put(SettingError(CLOSED))
         self._room.release()
         # A stalled read ends by itself, and is not worth holding the user up for.
         self._readers.shutdown(wait=False, cancel_futures=True)

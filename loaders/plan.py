@@ -72,7 +72,9 @@ class Epoch:
         counts = [len(windows) for windows in sources]
         if shuffle:
             shares = np.cumsum([0, *weights]) / sum(weights)
-            counts = np.diff(np.rint(shares * layout.length)).astype(int).tolist()
+            # Rounded by chance, so that even a share of less than one clip gets its turn.
+            bounds = np.floor(shares * layout.length + self.key.child("shares").uniform()[0])
+            counts = np.diff([0, *bounds[1:-1], layout.length]).astype(int).tolist()
         self._source = np.repeat(np.arange(len(sources), dtype=np.int16), counts)
         if shuffle and len(sources) > 1:
             self.key.child("mix").generator().shuffle(self._source)

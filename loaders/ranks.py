@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed
 
+from loaders.settings import whole_number
 from shardify.storage import SettingError
 from shardify.storage.settings import available_cores
 
@@ -24,9 +25,9 @@ def find_ranks(rank: int | None = None, world_size: int | None = None) -> Ranks:
         found = _from_launcher()
     if rank is None and world_size not in (None, 1, found[1]):
         raise SettingError(f"world_size={world_size} needs a rank. Pass rank= too, or neither.")
-    world_size = found[1] if world_size is None else world_size
+    world_size = found[1] if world_size is None else whole_number("world_size", world_size)
     rank = (found[0] if world_size > 1 else 0) if rank is None else rank
-    if not 0 <= rank < world_size:
+    if whole_number("rank", rank, 0) >= world_size:
         raise SettingError(
             f"rank={rank} is outside world_size={world_size}. Pass both, or neither."
         )
@@ -74,9 +75,12 @@ def find_device(device: torch.device | str | int | None) -> torch.device:
             f"device={device!r}, but torch {torch.__version__} sees no GPU. "
             'Leave `device` out, or pass "cpu"; or install a CUDA build of torch.'
         )
+    count = torch.cuda.device_count()
     if chosen.index is not None:
+        if chosen.index >= count:
+            raise SettingError(f"device={device!r}, but there are {count} GPUs. Count from 0.")
         return chosen
+    # Asking for the current device would start CUDA, after which ranks cannot be forked.
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     local_rank = _variable("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID") or 0
-    return torch.device(
-        "cuda", torch.cuda.current_device() or local_rank % torch.cuda.device_count()
-    )
+    return torch.device("cuda", current or local_rank % count)

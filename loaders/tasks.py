@@ -35,10 +35,11 @@ class TaskGraph:
         for task in first:
             pool.submit(self._run, task)
 
-    def wait(self) -> None:
-        self._done.wait()
+    def wait(self, seconds: float) -> bool:
+        done = self._done.wait(seconds)
         if self._error:
             raise self._error
+        return done
 
     def _run(self, task: Task) -> None:
         try:

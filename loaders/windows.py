@@ -54,6 +54,7 @@ class Windows:
                 "tracks" in settings.fields
             )
             _left_out(dataset, len(self.reels), len(sequences), reason, "Shorten the clips.")
+        self.sizes = {view.info.size for reel in self.reels for view in reel.views}
         self._first = np.cumsum([0, *(len(reel.picks) for reel in self.reels)])
 
     def __len__(self) -> int:

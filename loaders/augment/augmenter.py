@@ -95,6 +95,8 @@ class Augmenter(torch.nn.Module):
                     f"`{name}` has the shape {tuple(batch[name].shape)}, but `K` of shape "
                     f"{tuple(batch['K'].shape)} calls for {expected}, with a batch axis first."
                 )
+        if "distortion" in batch and batch["distortion"].shape != (*lead, 4):
+            raise SettingError(f"`distortion` must be (k1, k2, p1, p2), of shape {(*lead, 4)}.")
         length, views = lead[-1] if len(lead) > 1 else 1, math.prod(lead[1:-1])
 
         def on_host(name: str, *shape: int) -> Floats:

@@ -19,6 +19,8 @@ from shardify.format.resample import Taps
 
 LEVELS_PER_OCTAVE = 4
 """Frames share a reduction, so that a batch needs only a few whatever its zooms."""
+MAX_REDUCTION = 32
+"""In one step: CUDA's kernel keeps the whole filter in shared memory."""
 GIVEN_LENS_STEPS = (12, 4)
 """Radial and tangential Newton steps for a lens that came with the data."""
 
@@ -147,7 +149,7 @@ class Warp:
         return self._masked(self._taps.nearest(labels))
 
     def _masked(self, values: Tensor) -> Tensor:
-        return values if self.valid is None else values * self.valid
+        return values if self.valid is None else values.where(self.valid, values.new_zeros(()))
 
 
 def to_unit_float(rgb: Tensor, *, copy: bool = False) -> Tensor:
@@ -179,6 +181,9 @@ def _centre_crop(source: Size, size: Size) -> Floats:
 def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
     if rgb.shape[2:] == size:
         return rgb
+    if rgb.shape[2] > MAX_REDUCTION * size[0] or rgb.shape[3] > MAX_REDUCTION * size[1]:
+        halved = tuple(max(to, side // 2) for side, to in zip(rgb.shape[2:], size, strict=True))
+        return _resized(_resized(rgb, halved), size)
     # Only the CPU resizes uint8, and there it is twenty times as fast as float.
     on_bytes = rgb.dtype == torch.uint8 and rgb.is_cpu
     rgb = rgb.contiguous(memory_format=torch.channels_last) if on_bytes else to_unit_float(rgb)

@@ -48,8 +48,13 @@ def query_tracks(
         raise SettingError(f"With source_time={source_time}, the loader's fields need {needed!r}.")
     has_views = batch["K"].ndim == 5
     reference_view = source_view if reference_view is None else reference_view
-    if not has_views and (source_view or reference_view):
-        raise SettingError("This batch has one view. Pass views=N to the loader.")
+    views, length = batch["K"].shape[1] if has_views else 1, batch["K"].shape[-3]
+    for name, value, limit in [
+        *(("view", view, views) for view in (source_view, reference_view)),
+        *(("time", time or 0, length) for time in (source_time, target_time, reference_time)),
+    ]:
+        if not -limit <= value < limit:
+            raise SettingError(f"There is no {name} {value}: choose from 0 to {limit - 1}.")
 
     def of_view(view: int, *keys: str) -> dict[str, Tensor]:
         return {key: batch[key][:, view] if has_views else batch[key] for key in keys}
@@ -58,6 +63,7 @@ def query_tracks(
     shape: Sequence[int] = (height, width)
     places = None
     if pixels is not None:
+        pixels = torch.as_tensor(pixels)
         if pixels.is_floating_point() or pixels.shape[-1] != 2:
             raise SettingError(
                 "`pixels` must hold integer (column, row) pairs: (P, 2) or (B, P, 2)."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loaders.augment.augmenter import Allocate, full_precision
 from loaders.augment.geometry import MIRROR, Geometry
-from loaders.augment.rows import group_rows, put_rows, take_rows, upload
+from loaders.augment.rows import group_rows, put_rows, take_rows
 from loaders.augment.warp import plan_warps
 from loaders.fetch import Fetcher
 from loaders.labels import Window
@@ -16,6 +16,7 @@ from loaders.settings import ClipSettings
 from loaders.tracks.query import decode_tracks, visible_in
 from loaders.tracks.surface import Surface, make_surface
 from loaders.tracks.views import View
+from loaders.transfer import Tensors
 from shardify.format.arrays import Array, decode_array
 from shardify.format.dataset import naming_sample
 from shardify.format.index import Span
@@ -39,6 +40,8 @@ class TrackStage:
             )
             for dataset, scene, frames in windows
         ]
+        sizes = np.array([scene.info.size for _, scene, _ in windows])
+        self._by_size = list(group_rows(sizes).values())
         self._surfaces: dict[int, Surface] = {}
 
     def load(self, window: int) -> None:
@@ -69,24 +72,32 @@ class TrackStage:
             fetch,
         )
 
+    def stage(self, geometry: Geometry, staging: Allocate) -> Tensors:
+        """What is to go to the device: the meshes, then the layers of each source size."""
+        surfaces = [self._surfaces.pop(window) for window in range(len(self._windows))]
+        flipped = geometry.flipped[:: self._settings.clip_length, None]
+        mirrors = list(
+            zip(surfaces, np.where(flipped, MIRROR[:3], 1).astype(np.float32), strict=True)
+        )
+        mesh = {
+            "mesh_vertices": _padded([s.vertices * mirror for s, mirror in mirrors], 1, staging),
+            "mesh_faces": _padded([s.faces for s in surfaces], 0, staging),
+            "mesh_origin": _padded([s.origin * mirror for s, mirror in mirrors], 0, staging),
+        }
+        depth = max(2, *(surface.layers.shape[1] for surface in surfaces))
+        layers = [
+            _padded([surfaces[n].layers for n in own], 1, staging, depth) for own in self._by_size
+        ]
+        return [mesh, *({"layers": stack} for stack in layers)]
+
     def finish(
-        self, batch: Mapping[str, Tensor], geometry: Geometry, empty: Allocate
+        self, batch: Mapping[str, Tensor], staged: Tensors, geometry: Geometry, empty: Allocate
     ) -> dict[str, Tensor]:
         """`batch` is (N, T, ...), as augmented by `geometry`; so is the result."""
-        settings, device = self._settings, batch["K"].device
-        surfaces = [self._surfaces[window] for window in range(len(self._windows))]
-        mirror = np.where(geometry.flipped[:: settings.clip_length, None], MIRROR[:3], 1).astype(
-            np.float32
-        )
-        with torch.no_grad(), full_precision(device):
-            mesh = {
-                "bindings": self._warp_layers(surfaces, geometry, device),
-                "mesh_vertices": upload(
-                    _padded([s.vertices for s in surfaces], 1) * mirror[:, None, None], device
-                ),
-                "mesh_faces": upload(_padded([s.faces for s in surfaces], 0), device),
-                "mesh_origin": upload(np.stack([s.origin for s in surfaces]) * mirror, device),
-            }
+        settings = self._settings
+        with torch.no_grad(), full_precision(batch["K"].device):
+            bindings = self._warp_layers([part["layers"] for part in staged[1:]], geometry)
+            mesh = staged[0] | {"bindings": bindings}
             out = dict(mesh) if "bindings" in settings.fields else {}
             if "tracks" in settings.fields:
                 distorted = bool(geometry.distortion.any())
@@ -106,30 +117,25 @@ class TrackStage:
                 out |= {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}
         return out
 
-    def _warp_layers(
-        self, surfaces: list[Surface], geometry: Geometry, device: torch.device
-    ) -> Tensor:
-        depth = max(2, *(surface.layers.shape[1] for surface in surfaces))
-        shape = (len(surfaces) * len(self._times), depth, *geometry.size)
-        warped = torch.empty(shape, dtype=torch.int32, device=device)
-        for size, own in group_rows(np.array([s.layers.shape[2:] for s in surfaces])).items():
-            layers = upload(_padded([surfaces[n].layers for n in own], 1, depth), device).flatten(
-                0, 1
-            )
+    def _warp_layers(self, stacks: list[Tensor], geometry: Geometry) -> Tensor:
+        count, times = len(self._windows), len(self._times)
+        warped = stacks[0].new_empty((count * times, stacks[0].shape[2], *geometry.size))
+        for stack, own in zip(stacks, self._by_size, strict=True):
+            layers, size = stack.flatten(0, 1), (stack.shape[3], stack.shape[4])
             frames = (own[:, None] * self._settings.clip_length + self._times).reshape(-1)
-            targets = (own[:, None] * len(self._times) + np.arange(len(self._times))).reshape(-1)
-            for rows, warp in plan_warps(geometry[frames], (size[0], size[1]), device):
+            targets = (own[:, None] * times + np.arange(times)).reshape(-1)
+            for rows, warp in plan_warps(geometry[frames], size, stack.device):
                 put_rows(
                     warped, targets[rows], warp({"layers": take_rows(layers, rows)}, ())["layers"]
                 )
-        return warped.view(len(surfaces), -1, *shape[1:])
+        return warped.view(count, times, *warped.shape[1:])
 
 
-def _padded(arrays: Sequence[Array], axis: int, least: int = 1) -> Array:
+def _padded(arrays: Sequence[Array], axis: int, staging: Allocate, least: int = 1) -> Tensor:
     """Stacked, with zeros to make them equally long on `axis`."""
     shape = list(arrays[0].shape)
     shape[axis] = max(least, *(array.shape[axis] for array in arrays))
-    stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
-    for room, array in zip(stacked, arrays, strict=True):
+    stacked = staging((len(arrays), *shape), torch.from_numpy(arrays[0]).dtype).zero_()
+    for room, array in zip(stacked.numpy(), arrays, strict=True):
         room[tuple(map(slice, array.shape))] = array
     return stacked

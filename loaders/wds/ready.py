@@ -1,7 +1,9 @@
 """A `wds.DataPipeline` that gives every rank the same number of steps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,16 +11,15 @@ import webdataset
 
 from loaders.augment.keyed import Keys
 from loaders.fetch import join_spans
-from loaders.ranks import Ranks, find_ranks
+from loaders.ranks import find_ranks
 from loaders.settings import ClipSettings, whole_number
 from loaders.wds.stages import Sample, collate, decode, image_fields
-from loaders.windows import Windows
+from loaders.windows import Ints, Windows
 from shardify.format import Dataset, StoredScene
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import MEMBERS_OF_FIELD
 from shardify.storage import DamagedDataError, Location, SettingError
 
-MAX_WORKERS = 1024
 FRAMES_PER_READ = 8
 
 
@@ -45,8 +46,26 @@ class ClipStream(torch.utils.data.IterableDataset[list[Sample]]):
             seed,
         )
         self._given_ranks, self._buffer = ranks, buffer
-        # Shared, so that persistent workers see `set_epoch`, and fresh ones count their passes.
-        self.epochs = torch.zeros(MAX_WORKERS, dtype=torch.int64).share_memory_()
+        # Shared with the workers: the last `set_epoch`; and the last pass's id, above a count.
+        self._shared = torch.zeros(2, dtype=torch.int64).share_memory_()
+        self._own_passes = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._shared.copy_(torch.tensor([whole_number("epoch", epoch, 0), 0]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group to ask."""
+        ranks = find_ranks(*self._given_ranks)
+        return vars(self) | ({"_given_ranks": astuple(ranks)} if ranks.world_size > 1 else {})
+
+    def _count_pass(self, worker_seed: int) -> int:
+        """Passes since `set_epoch`. The workers of one pass all read, and write, the same."""
+        self._own_passes += 1
+        pass_id = 1 + (worker_seed + self._own_passes) % 2**30
+        last_id, count = divmod(int(self._shared[1]), 2**32)
+        count += last_id != pass_id
+        self._shared[1] = pass_id * 2**32 + count
+        return count
 
     def steps(self) -> int:
         slots = self._batch_size * find_ranks(*self._given_ranks).world_size
@@ -55,33 +74,37 @@ class ClipStream(torch.utils.data.IterableDataset[list[Sample]]):
                 f"{len(self._windows)} clips are too few for one step of {slots}. "
                 "Lower batch_size or clip_hop, or use fewer ranks."
             )
+        if self._batch_size > 1 and len(self._windows.sizes) > 1:
+            raise SettingError(
+                "The scenes differ in size. Use batch_size=1, or ClipLoader's size=."
+            )
         return len(self._windows) // slots
 
     def __iter__(self) -> Iterator[list[Sample]]:
         info = torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        epoch = int(self.epochs[worker])
-        self.epochs[worker] += 1
-        key, ranks = Keys.of(self._seed).child(epoch), find_ranks(*self._given_ranks)
+        ranks = find_ranks(*self._given_ranks)
+        epoch_key = Keys.of(self._seed).child(int(self._shared[0]))
+        key = epoch_key.child(self._count_pass(info.seed - info.id if info else 0))
+
+        # The epoch deals the scenes out, and the pass only reorders a rank's own, so ranks stay
+        # disjoint even if one of them has made more passes.
+        reels, steps, random = self._windows.reels, self.steps(), key.child(ranks.rank).generator()
+        scene_of_clip = np.repeat(np.arange(len(reels)), [len(reel.picks) for reel in reels])
+        dealt = _by_scene(np.arange(len(scene_of_clip)), scene_of_clip, epoch_key.generator())
+        own = _by_scene(np.array_split(dealt, ranks.world_size)[ranks.rank], scene_of_clip, random)
+        own = np.roll(own, random.randint(len(own)))  # so that any clip may be left over
+        first, end = (steps * n // workers * self._batch_size for n in (worker, worker + 1))
         seed = key.child("buffer").child(ranks.rank).child(worker).values.item()
         shuffle = webdataset.shuffle(self._buffer, initial=self._buffer // 4, rng=Random(seed))
-        yield from shuffle(self._clips(key, ranks, worker, workers))
+        yield from shuffle(self._clips(own[first:end], key))
 
-    def _clips(self, key: Keys, ranks: Ranks, worker: int, workers: int) -> Iterator[list[Sample]]:
-        windows, steps, random = self._windows, self.steps(), key.generator()
-        by_scene = np.split(
-            np.arange(len(windows)), np.cumsum([len(r.picks) for r in windows.reels])[:-1]
-        )
-        order = np.concatenate([by_scene[n] for n in random.permutation(len(by_scene))])
-        order = np.roll(order, random.randint(len(order)))  # so that any clip may be left over
-        first, end = (
-            (ranks.rank * steps + steps * n // workers) * self._batch_size
-            for n in (worker, worker + 1)
-        )
+    def _clips(self, order: Ints, key: Keys) -> Iterator[list[Sample]]:
+        windows = self._windows
         per_read = max(1, FRAMES_PER_READ // self._settings.clip_length)
         held: dict[tuple[StoredScene, int], Sample] = {}
-        for start in range(first, end, per_read):
-            numbers = order[start : min(end, start + per_read)]
+        for start in range(0, len(order), per_read):
+            numbers = order[start : start + per_read]
             found = [
                 (views[0], frames)
                 for views, frames in windows.locate(numbers, key, key.child(numbers))
@@ -116,13 +139,19 @@ class ClipStream(torch.utils.data.IterableDataset[list[Sample]]):
         return samples
 
 
+def _by_scene(clips: Ints, scene_of_clip: Ints, random: np.random.RandomState) -> Ints:
+    """With the scenes shuffled, and each one's clips still in order."""
+    turn = random.permutation(scene_of_clip[-1] + 1)[scene_of_clip[clips]]
+    return clips[np.argsort(turn, kind="stable")]
+
+
 class Pipeline(webdataset.DataPipeline):  # type: ignore[misc]
     def __len__(self) -> int:
         """Batches for each rank."""
         return int(self.pipeline[0].steps())
 
     def set_epoch(self, epoch: int) -> None:
-        self.pipeline[0].epochs.fill_(epoch)
+        self.pipeline[0].set_epoch(epoch)
 
 
 def pipeline(

@@ -36,7 +36,7 @@ def shard_urls(
     Local ones are paths. Remote ones start with `shardify:`, which importing this module teaches
     webdataset to open, with retries and with no token on any command line.
     """
-    opened = Dataset(dataset)
+    opened, fields = Dataset(dataset), image_fields(fields)
     store = opened.store
     groups = [
         g for g in opened.groups_in(split) if any(set(fields) <= set(s.fields) for s in g.scenes)
@@ -157,6 +157,10 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
             tensor = tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
         batch[key] = tensor.unflatten(0, (len(clips), -1))
     batch["padding"] = torch.zeros(len(clips), dtype=torch.bool)
+    batch["dataset"] = torch.zeros(len(clips), dtype=torch.int64)
+    if shapes := [batch[key].shape for key in IMAGE_FIELDS if key in batch]:
+        # A view of one value, so that nothing more travels between processes.
+        batch["valid"] = torch.ones((), dtype=torch.bool).expand(*shapes[0][:2], *shapes[0][-2:])
     return cast(Batch, batch)
 
 

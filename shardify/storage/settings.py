@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The mapping in a YAML file; an empty file is an empty mapping."""
+    """The mapping in a YAML file."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
@@ -26,9 +26,9 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise SettingError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except YAMLError as error:
         raise SettingError(f"{path} is not valid YAML. Correct this: {error}") from None
-    if settings is not None and not isinstance(settings, dict):
+    if not isinstance(settings, dict):
         raise SettingError(f"{path} holds no settings. Write one `name: value` on each line.")
-    return settings or {}
+    return settings
 
 
 def parse_settings(settings: object, kind: type[T], place: str) -> T:

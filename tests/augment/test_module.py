@@ -127,6 +127,14 @@ def test_bad_config_is_named(augment, message):
         Augmenter(augment)
 
 
+def test_very_large_reduction_and_infinite_depth():
+    batch = make_batch(8) | {"depth": torch.full((8, 2, 54, 96), torch.inf)}
+    tiny = Augmenter(None, (1, 2))(batch, 0)["rgb"]
+    assert (tiny - 0.5).abs().max() < 0.03
+    out = Augmenter("distort")(batch, 0)
+    assert torch.equal(out["depth"] == 0, ~out["valid"]) and not out["valid"].all()
+
+
 def test_channels_last_images_are_refused():
     batch = make_batch(2)
     with pytest.raises(ShardifyError, match="`rgb` has the shape"):

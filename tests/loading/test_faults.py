@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from loaders import ClipLoader
+from loaders import ClipLoader, assembly
 from shardify import ShardifyError
 from shardify.storage import LocalStore
 from tests.helpers import (
@@ -70,7 +70,8 @@ def test_skipping_keeps_ranks_level(numbered, tmp_path, caplog, shuffle):
         "augment": "distort",
     }
     loaders = [ClipLoader(out, on_error="skip", rank=rank, **options) for rank in (0, 1)]
-    found = [list(loader) for loader in loaders]
+    with torch.inference_mode():
+        found = [list(loader) for loader in loaders]
     sound = [
         clip for rank in (0, 1) for clip in clips_of(ClipLoader(numbered, rank=rank, **options))
     ]
@@ -111,6 +112,14 @@ def test_no_threads_or_files_are_left(numbered):
     assert resources() <= before
 
 
+def test_closing_from_another_thread_ends_the_wait(numbered, monkeypatch):
+    monkeypatch.setattr(assembly, "decode_into", lambda *_, **__: time.sleep(0.02))
+    loader = ClipLoader(numbered, workers=1)
+    threading.Timer(0.1, loader.close).start()
+    with pytest.raises(ShardifyError, match="was closed"):
+        list(loader)
+
+
 def test_users_thread_count_is_untouched(numbered):
     before = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -146,8 +155,6 @@ def test_read_ahead_is_bounded(numbered):
 
 @pytest.mark.parametrize("bottleneck", ["none", "reading", "decoding"])
 def test_stats_name_the_bottleneck(numbered, monkeypatch, bottleneck):
-    from loaders import assembly
-
     def slowed(function):
         return lambda *arguments, **keywords: (time.sleep(0.01), function(*arguments, **keywords))
 

@@ -233,6 +233,13 @@ def test_mixing_by_weight(numbered, tmp_path, shuffle_window):
         ClipLoader({numbered: 3, other: 1}, batch_size=2)
 
 
+def test_a_tiny_share_still_gets_its_turn(numbered, synth):
+    loader = ClipLoader(
+        {numbered: 15, synth: 1}, batch_size=4, steps_per_epoch=1, size=(8, 8), fields=[]
+    )
+    assert 12 < sum(batch["dataset"].sum() for _ in range(100) for batch in loader) < 40
+
+
 def test_shuffle_window_keeps_few_shards_open(tmp_path):
     dataset = Dataset(numbered_dataset(tmp_path, [100] * 4, (4, 6), shard_size=40_000))
     loader = ClipLoader(tmp_path, batch_size=2, shuffle_window=4, fields=[])

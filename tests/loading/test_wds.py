@@ -46,9 +46,7 @@ def test_stages_give_the_loaders_batches(tmp_path, options):
     (expected,) = ClipLoader(tmp_path, None, dtype=torch.uint8, device="cpu", **settings)
     (found,) = staged(tmp_path, FIELDS)
 
-    assert_same_batches(
-        [found], [{k: v for k, v in expected.items() if k not in ("valid", "dataset")}]
-    )
+    assert_same_batches([found], [expected])
     assert Augmenter("influx_pp", (28, 42), rays=True)(found, seed=0)["rays"].shape == (
         2,
         2,
@@ -98,6 +96,22 @@ def test_ready_pipeline_gives_equal_steps_from_one_shard(tmp_path, workers, pers
     assert clips_of(first[0]) != clips_of(second[0])
     pipelines[0].set_epoch(0)
     assert clips_of(loaders[0]) == clips_of(first[0])
+
+
+def test_ranks_stay_disjoint_after_one_has_peeked(numbered):
+    pipelines = [ours.pipeline(numbered, batch_size=4, rank=r, world_size=2) for r in (0, 1)]
+    next(iter(pipelines[0]))
+    loaders = [torch.utils.data.DataLoader(p, None, num_workers=2) for p in pipelines]
+    assert len({clip for loader in loaders for clip in clips_of(loader)}) == 40
+
+
+def test_spawned_workers_know_their_rank(numbered, monkeypatch):
+    for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    loader = torch.utils.data.DataLoader(
+        ours.pipeline(numbered), None, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert clips_of(loader) == clips_of(ours.pipeline(numbered, rank=1, world_size=2))
 
 
 def test_ready_pipeline_notices_a_shard_cut_between_samples(numbered, tmp_path):

@@ -14,17 +14,20 @@ class Recorder(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.seen = []
+        self.seen, self.validated = [], 0
 
     def training_step(self, batch):
         self.seen.append(batch["rgb"][:, 0, :2, 0, 0].mul(255).round().tolist())
         return self.weight * batch["rgb"].mean()
 
+    def validation_step(self, batch):
+        self.validated += int((~batch["padding"]).sum())
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loader, checkpoint=None, **options):
+def fit(loader, checkpoint=None, validation=None, **options):
     model, quiet = (
         Recorder(),
         {"logger": False, "enable_progress_bar": False, "enable_model_summary": False},
@@ -36,7 +39,7 @@ def fit(loader, checkpoint=None, **options):
         **quiet,
         **options,
     )
-    trainer.fit(model, loader, ckpt_path=checkpoint)
+    trainer.fit(model, loader, validation, ckpt_path=checkpoint)
     return model
 
 

@@ -36,6 +36,18 @@ def test_lightning_resumes_from_every_step_and_epoch(numbered, tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_validates(numbered):
+    from tests.training.lightning_job import fit
+
+    train, validation = (
+        ClipLoader(numbered, s, batch_size=8, device="cpu") for s in ("train", None)
+    )
+    model = fit(train, validation=validation)
+    assert model.seen == two_epochs(numbered)
+    assert model.validated == 2 * 8 + 2 * 41  # the sanity check's two batches, then each epoch
+
+
 def test_lightning_ddp(numbered, tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "tests/training/lightning_job.py", numbered, tmp_path], check=True
