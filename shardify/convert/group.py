@@ -55,13 +55,18 @@ class GroupConverter:
         """Pack the good scenes as if the bad ones were not there."""
         plan = self._plan
         bad: dict[str, str] = {}
+        tried: set[str] = set()
         with closing(self.workspace):
             while True:
                 scenes = [scene for scene in plan.scenes if scene.name not in bad]
                 info, newly_bad = self._pack(scenes) if scenes else (None, {})
                 if not newly_bad:
                     break
-                bad |= newly_bad
+                doubted = newly_bad.keys() - tried if self._encoder.source.remote else set()
+                if doubted:
+                    self.workspace.close()  # so that shared archives are fetched again too
+                tried |= doubted
+                bad |= {name: cause for name, cause in newly_bad.items() if name not in doubted}
         meshes = tuple(self.workspace.meshes.values())
         gaps = {kind: tuple(sorted(items)) for kind, items in self.workspace.gaps.items()}
         return GroupResult(plan.name, plan.scene_names, info, bad, meshes, gaps)
@@ -120,8 +125,8 @@ class GroupConverter:
     def _encode(self, scene: Scene) -> Generator[Sample | SceneDetails, None, None]:
         pending: deque[Future[Sample]] = deque()
         number = 0
-        items = iter(scene.frames(self.workspace))
         try:
+            items = iter(scene.frames(self.workspace))
             while True:
                 self.workspace.check_stop()
                 try:
@@ -142,6 +147,8 @@ class GroupConverter:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+        except OSError as error:  # from a source that opens its own files
+            raise BadSceneError(str(error)) from None
         finally:
             for future in pending:
                 future.cancel()

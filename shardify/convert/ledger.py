@@ -13,6 +13,7 @@ from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
 from shardify.manage.publish import CARD
 from shardify.sources import Scene
+from shardify.sources.base import UNLISTED
 from shardify.sources.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, BusyError, MissingFileError, ShardifyError, Store
 
@@ -55,10 +56,11 @@ class Identity(msgspec.Struct, frozen=True):
             if before[key] != after[key]
         ]
         for name, split in now.scenes.items():
-            if name not in self.scenes:
+            was = self.scenes.get(name) or self.scenes.get(name.rpartition("/")[0] + UNLISTED)
+            if was is None:
                 return [*found, f"the scene {name} is new"]
-            if self.scenes[name] != split:
-                return [*found, f"{name} was in {self.scenes[name]}, now in {split}"]
+            if was != split:
+                return [*found, f"{name} was in {was}, now in {split}"]
         return found
 
 
@@ -73,6 +75,10 @@ def stamp(scene: Scene) -> str:
     """Changes when the scene's files may have."""
     facts = [(file.path.rpartition("/")[2], file.size, file.modified) for file in scene.files]
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+
+
+def group_of(path: str) -> str:
+    return "/".join(path.split("/")[:2])
 
 
 def refusal(store: Store, what: str, reason: str) -> DestinationError:
@@ -130,9 +136,6 @@ class Ledger:
         record = Record(result, {scene.name: stamp(scene) for scene in plan.scenes})
         self.store.write(self._record_path(plan.name), msgspec.json.encode(record))
 
-    def forget(self, group: str) -> None:
-        self.store.delete(self._record_path(group))
-
     def records(self) -> dict[str, Record]:
         paths = [
             f.path
@@ -143,11 +146,16 @@ class Ledger:
         records = [msgspec.json.decode(data, type=Record) for data in stored]
         return {record.result.name: record for record in records}
 
-    def remove_leftovers(self, folder: str, keep: set[str]) -> None:
-        """Delete what earlier attempts of this job wrote below `folder`."""
-        for file in self.store.list_files(folder):
-            if file.path not in keep and _OUR_FILE.fullmatch(file.path):
-                self.store.delete(file.path)
+    def forget(self, groups: Collection[str], paths: Collection[str]) -> None:
+        for group in groups:
+            if self._record_path(group) in paths:
+                self.store.delete(self._record_path(group))
+
+    def remove_leftovers(self, paths: Iterable[str], groups: Collection[str] | None = None) -> None:
+        """Delete those `paths` that earlier attempts of this job wrote, in `groups` or anywhere."""
+        for path in paths:
+            if _OUR_FILE.fullmatch(path) and (groups is None or group_of(path) in groups):
+                self.store.delete(path)
 
     def end(self) -> None:
         """Forget the job. The locks of live parts go when those parts do."""

@@ -72,9 +72,16 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         # K = 0 is K = N, so that job arrays may count from 0 or from 1.
         return (int(match[1]) - 1) % int(match[2]), int(match[2])
 
+    @property
+    def _globs(self) -> tuple[str, ...]:
+        return (self.scenes,) if isinstance(self.scenes, str) else self.scenes or ("*",)
+
     def selects(self, *names: str) -> bool:
-        globs = (self.scenes,) if isinstance(self.scenes, str) else self.scenes
-        return not globs or any(n == g or fnmatchcase(n, g) for n in names for g in globs)
+        return any(n == glob or fnmatchcase(n, glob) for n in names for glob in self._globs)
+
+    def may_select(self, *prefixes: str) -> bool:
+        beginnings = [glob[:end] for glob in self._globs for end in range(len(glob) + 1)]
+        return any(fnmatchcase(prefix, start) for prefix in prefixes for start in beginnings)
 
 
 def load_options(config: Location | None, given: Mapping[str, Any]) -> Options:

@@ -11,6 +11,7 @@ from shardify.convert.splitting import assign_splits
 from shardify.format.fields import DEPTH_FIELDS, FIELDS, NORMAL_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Request, Scene, Source, SourceError
+from shardify.sources.base import UNLISTED
 from shardify.storage import SettingError
 
 SHARDS_PER_GROUP = 12
@@ -81,9 +82,16 @@ def estimate_bytes(scene: Scene, fields: Iterable[str], encoding: Encoding) -> i
 
 def _chosen_scenes(source: Source, options: Options) -> list[Scene]:
     only_split = None if options.split else options.only_split
-    request = Request(options.wanted_fields, options.split_seed, only_split, options.selects)
+    request = Request(
+        options.wanted_fields, options.split_seed, only_split, options.selects, options.may_select
+    )
     listed = list(source.scenes(request))
-    scenes = [s for s in listed if options.selects(s.name, s.split_id or s.name, s.alias or s.name)]
+    scenes = [
+        s
+        for s in listed
+        if s.name.endswith(UNLISTED)
+        or options.selects(s.name, s.split_id or s.name, s.alias or s.name)
+    ]
     if not scenes:
         hint = f"; scenes are named like {listed[0].name}" if listed else ""
         raise SourceError(

@@ -11,7 +11,7 @@ from shardify.convert import recheck
 from shardify.convert.executors import hire_crew
 from shardify.convert.group import Crew, GroupConverter, GroupResult
 from shardify.convert.job import Job
-from shardify.convert.ledger import Ledger, Record, stamp
+from shardify.convert.ledger import Ledger, Record, group_of, stamp
 from shardify.convert.options import Options, load_options
 from shardify.convert.plan import GroupPlan, plan_groups
 from shardify.convert.revisit import revisit
@@ -79,14 +79,25 @@ def _complete(job: Job) -> Outcome:
 
 def _work(job: Job) -> Outcome:
     job.ledger.begin(job.identity, job.files())
-    todo = _undone(job, job.files())
+    records = job.ledger.records()
+    files = job.files()
     # The records go only after the manifest has come, so without one they were all there.
-    if MANIFEST in job.files():
+    if MANIFEST in files:
         return _finished_by_another(job)
-    for plan in todo:
-        job.ledger.forget(plan.name)
-        job.ledger.remove_leftovers(plan.name, keep=set())
-    job.store.check_room(sum(plan.estimated_bytes for plan in todo))
+    job.check_still_there(r.result.info for r in records.values() if r.result.info)
+    with hire_crew(job.options.threads) as crew:
+        todo = [p for p in job.own_plans if not _is_done(job, p, records.get(p.name), files, crew)]
+    names = {plan.name for plan in todo}
+    job.ledger.forget(names, files)
+    job.ledger.remove_leftovers(files, names)
+
+    # The other parts fill the same disk.
+    unfinished = {
+        p.name: p.estimated_bytes for p in job.plans if p.name in names or p.name not in records
+    }
+    elsewhere = unfinished.keys() - names
+    written = sum(file.size for path, file in files.items() if group_of(path) in elsewhere)
+    job.store.check_room(sum(unfinished.values()) - written)
     job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
     return _finish(job)
 
@@ -94,13 +105,6 @@ def _work(job: Job) -> Outcome:
 def _finished_by_another(job: Job) -> Outcome:
     job.ledger.end()
     return Outcome("converted", job.plans, read_manifest(job.store))
-
-
-def _undone(job: Job, files: dict[str, FileInfo]) -> list[GroupPlan]:
-    records = job.ledger.records()
-    job.check_still_there(r.result.info for r in records.values() if r.result.info)
-    with hire_crew(job.options.threads) as crew:
-        return [p for p in job.own_plans if not _is_done(job, p, records.get(p.name), files, crew)]
 
 
 def _is_done(
@@ -138,7 +142,9 @@ def _finish(job: Job) -> Outcome:
         return Outcome("part done", job.plans)
 
     manifest = _manifest(job, results, bad)
-    job.ledger.remove_leftovers("", keep={MANIFEST, *(file.path for file in manifest.files())})
+    job.ledger.remove_leftovers(
+        job.files().keys() - {MANIFEST, *(f.path for f in manifest.files())}
+    )
     seal(job.store, encode_manifest(manifest))
     job.ledger.end()
     _report_gaps(results)

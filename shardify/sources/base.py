@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from shardify.sources.workspace import Workspace
 
 
+UNLISTED = "/*"
+"""Ends the name of a bad scene that stands for all those in a file that cannot be listed."""
+
+
 class SourceError(ShardifyError):
     """The source cannot be converted as it is."""
 
@@ -111,7 +115,7 @@ class Scene:
         def fail(_: "Workspace") -> NoReturn:
             raise error
 
-        return cls(name, fail, expected_frames=0, **listed)
+        return cls(name, fail, **listed)
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,8 @@ class Request:
     only_split: str | None
     selects: Callable[..., bool]
     """Whether `--scenes` matches any of the given names."""
+    may_select: Callable[..., bool]
+    """Whether it could match a name that starts with any of the given prefixes."""
 
 
 class Source(ABC):
@@ -131,6 +137,8 @@ class Source(ABC):
     name: str = "custom"
     credit: Credit = Credit("A custom dataset")
     conventions: Conventions = Conventions()
+    remote: bool = False
+    """Whether bytes may be damaged on their way, so that a bad scene deserves a second try."""
 
     @abstractmethod
     def scenes(self, request: Request) -> Iterable[Scene]:
@@ -156,6 +164,7 @@ class Release(Source):
     def __init__(self, store: Store, files: Sequence[FileInfo]) -> None:
         self.store = store
         self.files = files
+        self.remote = store.remote
 
     @classmethod
     @abstractmethod

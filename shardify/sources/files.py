@@ -33,6 +33,8 @@ class Entry:
     """For messages."""
     size: int
     open: Callable[[], BinaryIO]
+    file: FileInfo | None = None
+    """None for an archive's member."""
 
     def read(self) -> bytes:
         if self.size > MAX_MEMBER_BYTES:
@@ -67,7 +69,7 @@ def is_clutter(path: str) -> bool:
 
 
 def stored_entry(store: Store, file: FileInfo) -> Entry:
-    return Entry(file.path, file.size, partial(open_file, store, file))
+    return Entry(file.path, file.size, partial(open_file, store, file), file)
 
 
 def folder_entries(store: Store, files: Iterable[FileInfo], folder: str) -> dict[str, Entry]:

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -93,7 +94,7 @@ class InfluxReal(Release):
             tests.setdefault(BENCHMARK_OF_SUFFIX[listing.suffix], counts)
         return {"test_frames": tests}
 
-    def scenes(self, request: Request) -> Iterator[Scene]:
+    def scenes(self, request: Request) -> list[Scene]:
         found: dict[tuple[str, str], tuple[_Listing, FileInfo]] = {}
         for listing in self._listings:
             for file in self.files:
@@ -109,33 +110,37 @@ class InfluxReal(Release):
         truths = {id(listing): self._truth(listing) for listing in self._listings}
 
         def scene(name: str, listing: _Listing, file: FileInfo) -> Scene:
-            video, count = stored_entry(self.store, file), listing.counts.get(name)
-            split = count.split if count else "test"
-            wanted = request.selects(name) and request.only_split in (None, split)
+            video, count = (
+                stored_entry(self.store, file),
+                listing.counts.get(name, _Count(0, "test")),
+            )
+            listed: dict[str, Any] = {
+                "split": count.split,
+                "files": [file],
+                "expected_frames": count.frame_count,
+            }
             try:
-                if count is None:
+                if name not in listing.counts:
                     raise BadSceneError(f"{file.path} is not in {COUNTS.format(listing.suffix)}")
                 truth = truths[id(listing)].get(name)
-                if truth is None and split == "val":
+                if truth is None and count.split == "val":
                     place = listing.folder / TRUTH.format(listing.suffix)
                     raise BadSceneError(
                         f"{place} is missing, or has no ground truth for this video"
                     )
                 frames = partial(_frames, video, _table(truth or {}, count.frame_count))
-                size = video_size(video) if wanted else (1, 1)
+                if request.selects(name) and request.only_split in (None, count.split):
+                    sizes.append(video_size(video))
             except BadSceneError as error:
-                return Scene.bad(name, error, split=split, files=[file])
-            return Scene(
-                name,
-                frames,
-                split=split,
-                expected_frames=count.frame_count,
-                expected_size=size,
-                files=[file],
-            )
+                return Scene.bad(name, error, **listed)
+            return Scene(name, frames, **listed)
 
+        sizes: list[tuple[int, int]] = []
         with ThreadPoolExecutor(16) as pool:  # a remote video's header takes a few round trips
-            yield from pool.map(lambda key: scene(key[1], *found[key]), found)
+            scenes = list(pool.map(lambda key: scene(key[1], *found[key]), found))
+        # One size for all, so that mending a video changes no group.
+        typical = statistics.median_high(sizes or [(1, 1)])
+        return [replace(scene, expected_size=typical) for scene in scenes]
 
     def _truth(self, listing: _Listing) -> dict[str, Any]:
         path = str(listing.folder / TRUTH.format(listing.suffix))

@@ -1,5 +1,6 @@
 """InFlux-Synth: zooming Infinigen renders, packed, extracted or half-way."""
 
+import logging
 import math
 import re
 import statistics
@@ -32,6 +33,8 @@ from shardify.sources.splits import DEFAULT_RATIOS, split_by_rank
 from shardify.sources.video import counted, ffv1_frames
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
+
+log = logging.getLogger("shardify")
 
 FOLDERS = {
     "rgb": ("Image", ".png"),
@@ -85,10 +88,14 @@ class InfluxSynth(Release):
         # The median, so that mending a cut archive changes no group.
         sizes = [sum(file.size for file in held.get("rgb", ())) for held in found.values()]
         expected_frames = frames_in(statistics.median_high(sizes or [0]))
+        downloaded = {field for held in found.values() for field in held} & set(request.fields)
+        partial_scenes = []
         for folder, holdings in found.items():
             *_, parent, name = self.store.locate(folder).split("/")
             id_ = OFFICIAL_IDS.get(name, f"{parent}/{name}" if parent in PARTITIONS else name)
             wanted = {field: holdings[field] for field in request.fields if field in holdings}
+            if "_full/" in id_ and downloaded - set(wanted) and request.selects(name, id_):
+                partial_scenes.append(name)
             files = [file for field_files in wanted.values() for file in field_files]
             yield Scene(
                 name,
@@ -100,6 +107,9 @@ class InfluxSynth(Release):
                 files=files,
                 scratch_bytes=sum(int(1.5 * f.size) for f in files if _is_archive(f.path)),
             )
+        if partial_scenes:
+            message = "%d _full scenes, such as %s, lack fields that others have. They go without."
+            log.warning(message, len(partial_scenes), partial_scenes[0])
 
 
 def _is_archive(path: str) -> bool:

@@ -43,8 +43,8 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
         _decoding(entry.place),
         av.open(file, "r", format=kind) as container,
     ):
-        if not container.streams.video:
-            raise BadSceneError(f"{entry.place} holds no video")
+        if not container.streams.video or not container.streams.video[0].codec_context:
+            raise BadSceneError(f"{entry.place} holds no video that can be decoded")
         stream = container.streams.video[0]
         with reading(entry.place):
             check_frame_size(stream.codec_context.height, stream.codec_context.width)

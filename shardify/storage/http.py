@@ -45,6 +45,7 @@ class Target:
     url: str = field(repr=False)
     renew_at: float
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    region: str | None = None
 
 
 class _Session:
@@ -63,7 +64,9 @@ class HttpStore(Store):
     def _sign(self, path: str) -> Target: ...
 
     @abstractmethod
-    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
+    def _refusal(
+        self, path: str, target: Target, response: BaseHTTPResponse, *, fresh: bool
+    ) -> Exception:
         """Explain a 3xx or 4xx. The URL was `fresh` if it was signed for this very request."""
 
     def _ca_bundle(self) -> str | None:
@@ -119,7 +122,7 @@ class HttpStore(Store):
                 targets = self._session.get().targets
                 if targets.get(path) is target:
                     targets.pop(path, None)
-                raise self._refusal(path, response, fresh=fresh)
+                raise self._refusal(path, target, response, fresh=fresh)
 
         return retrying(self.locate(path), attempt)
 

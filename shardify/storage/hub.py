@@ -36,6 +36,7 @@ FILES_PER_COMMIT = 100
 COMMIT_SECONDS = 900
 """Finished uploads are committed at least this often, so that a killed job loses little."""
 LEASE_SECONDS = 1800
+QUOTA_WINDOW_SECONDS = 300
 SMALL_FILE_BYTES = 2**24
 """The Hub may want a small file inside the commit, so it is held in memory until then."""
 REFUSALS_BEFORE_FALLBACK = 2
@@ -103,7 +104,7 @@ class HubStore(HttpStore):
             )
 
         try:
-            entries = self._call(folder, tree, retry_seconds()) if self._commit else []
+            entries = self._call(folder, tree, _patience()) if self._commit else []
         except MissingFileError:
             return []
         files = [entry for entry in entries if hasattr(entry, "size")]
@@ -134,7 +135,9 @@ class HubStore(HttpStore):
                 return Target(url, _renewal_time(url))
         raise TransientError("the Hub redirects in a circle")
 
-    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
+    def _refusal(
+        self, path: str, target: Target, response: BaseHTTPResponse, *, fresh: bool
+    ) -> Exception:
         if response.status != 403 or "X-Error-Code" in response.headers:
             return self._explain(path, response.status, response.headers)
         if fresh and b"range" in response.read().lower():
@@ -163,7 +166,7 @@ class HubStore(HttpStore):
                 lambda api: api.preupload_lfs_files(
                     self._repo, [change], repo_type="dataset", revision=self._branch
                 ),
-                patience=retry_seconds() + file.tell() / 200_000,
+                patience=_patience() + file.tell() / 200_000,
             )
         self._enqueue(path, change)
 
@@ -193,7 +196,12 @@ class HubStore(HttpStore):
                     hub.CommitOperationDelete(self.prefix + p) for p in deleted if p in present
                 ]
             if changes:
-                self._commit_changes(changes)
+                try:
+                    self._commit_changes(changes)
+                except MissingFileError:  # a commit that timed out had gone through
+                    self._pin()
+                    if not deleted or {file.path for file in self._list("")} & set(deleted):
+                        raise
             queue.changes.clear()
 
     def _commit_changes(self, changes: list[Any]) -> None:
@@ -278,6 +286,11 @@ class HubStore(HttpStore):
         if status == 404:
             return MissingFileError(f"{place} does not exist.")
         return StorageError(f"The Hub refuses {place} ({status}). Check what your token may do.")
+
+
+def _patience() -> float:
+    """For calls in which huggingface_hub itself waits out a 429."""
+    return retry_seconds() + QUOTA_WINDOW_SECONDS
 
 
 def _renewal_time(url: str) -> float:

@@ -42,7 +42,7 @@ def retry_seconds() -> float:
 
 
 def retrying(place: str, attempt: Callable[[], T]) -> T:
-    deadline = time.monotonic() + retry_seconds()
+    deadline = None
     pause, damaged, ordered = 0.05, 0, 0.0
     while True:
         try:
@@ -54,6 +54,9 @@ def retrying(place: str, attempt: Callable[[], T]) -> T:
             continue
         except TransientError as error:
             cause, wait = str(error), error.wait
+        deadline = (
+            deadline or time.monotonic() + retry_seconds()
+        )  # an upload may be long in failing
         if wait:
             ordered += wait
             deadline += wait

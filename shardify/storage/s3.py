@@ -101,18 +101,21 @@ class S3Store(HttpStore):
         return {"Bucket": self._bucket, "Key": self._prefix + path}
 
     def _sign(self, path: str) -> Target:
-        url = self._call(
-            path, lambda c: c.generate_presigned_url("get_object", self._key(path), URL_SECONDS)
-        )
-        return Target(url, time.time() + URL_SECONDS / 2)
+        def sign(client: Any) -> Target:
+            url = client.generate_presigned_url("get_object", self._key(path), URL_SECONDS)
+            return Target(url, time.time() + URL_SECONDS / 2, region=client.meta.region_name)
 
-    def _refusal(self, path: str, response: BaseHTTPResponse, *, fresh: bool) -> Exception:
+        return self._call(path, sign)
+
+    def _refusal(
+        self, path: str, target: Target, response: BaseHTTPResponse, *, fresh: bool
+    ) -> Exception:
         # Only these two: the rest of the body may echo keys and signatures.
         said = dict(
             re.findall(r"<(Code|Region)>([\w-]+)</", response.read().decode(errors="replace"))
         )
         region = response.headers.get("x-amz-bucket-region") or said.get("Region")
-        if region and region != self._client().meta.region_name:
+        if region and region != target.region:
             self._region = region
             self._session.get().targets.clear()
             return TransientError(f"the bucket is in {region}")
@@ -157,7 +160,7 @@ class S3Store(HttpStore):
                 exceptions.IncompleteReadError,
             ) as error:
                 raise TransientError(f"the connection failed ({type(error).__name__})") from None
-            except exceptions.BotoCoreError as error:
+            except (exceptions.BotoCoreError, ValueError) as error:
                 raise StorageError(
                     f"{self.locate(path)}: {error}. Check your AWS settings."
                 ) from None

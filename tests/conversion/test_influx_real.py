@@ -124,6 +124,19 @@ def test_bad_video(tmp_path, file, old, new, cause):
         convert(tmp_path / "copy", tmp_path / "out")
 
 
+def test_mending_a_video_keeps_the_other_groups(tmp_path):
+    video, out = copy_of(RELEASE, tmp_path) / "influx/videos/park_shot1.mp4", tmp_path / "out"
+    whole = video.read_bytes()
+    video.write_bytes(whole[:-900])
+    with pytest.raises(ShardifyError, match="1 of 3 scenes"):
+        convert(tmp_path / "copy", out, shard_size="5KB")
+    finished = {path: path.stat().st_mtime_ns for path in out.rglob("*.idx")}
+
+    video.write_bytes(whole)
+    convert(tmp_path / "copy", out, shard_size="5KB")
+    assert [path.stat().st_mtime_ns == time for path, time in finished.items()] == [True, True]
+
+
 def test_dry_run_warns_of_the_size(tmp_path):
     result = run("convert", RELEASE, tmp_path / "out", "--dry-run")
     assert "street_24.5mm  val" in result.stdout

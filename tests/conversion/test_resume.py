@@ -188,8 +188,8 @@ def test_finished_destination_is_left_alone(job, tmp_path):
 def test_missing_files_are_rebuilt(job, tmp_path):
     out = copy_of(job.whole, tmp_path)
     lost = [sorted(out.rglob("*.tar"))[3], sorted(out.rglob("*.idx"))[-1]]
-    for path in lost:
-        path.unlink()
+    lost[0].write_bytes(lost[0].read_bytes()[:100])
+    lost[1].unlink()
     assert set(verify(out, progress=False)) == {str(path.relative_to(out)) for path in lost}
 
     assert shardify.convert(job.release, out, shard_size=SIZE[1]).status == "rebuilt"

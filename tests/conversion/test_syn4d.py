@@ -368,6 +368,24 @@ def test_archive_cut_between_members_loses_nothing_silently(tmp_path):
         convert(path.parent, tmp_path / "out")
 
 
+def test_archive_that_cannot_be_listed_is_reported_and_can_be_mended(tmp_path):
+    subset = copy_of(RELEASE, tmp_path) / SUBSET
+    whole, out = (subset / "mini_yard.tar.zst").read_bytes(), tmp_path / "out"
+    (subset / "lab.tar.zst").write_bytes(whole[:300_000])
+    options = {"scenes": "syn4d_v1_stride_1/*", "fields": "rgb", "shard_size": "20KB"}
+    with pytest.raises(ShardifyError, match=r"1 of 7 scenes.*\n  lab/\*: "):
+        convert(subset, out, **options)
+    assert len(Dataset(convert(subset, tmp_path / "other", scenes="mini_yard/*")).scenes) == 6
+
+    (subset / "lab.tar.zst").write_bytes(whole)
+    assert len(Dataset(convert(subset, out, **options)).scenes) == 12
+
+
+def test_linked_subset_finds_its_meshes(tmp_path):
+    (tmp_path / "link").symlink_to(RELEASE / SUBSET)
+    assert len(Dataset(convert(tmp_path / "link", tmp_path / "out")).meshes) == 8
+
+
 def test_meshes_are_checked_and_rebuilt(syn4d, tmp_path):
     out = copy_of(syn4d, tmp_path)
     mesh = Dataset(out).meshes["body/zz_9000_M_2796"]

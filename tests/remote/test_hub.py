@@ -171,7 +171,7 @@ def test_human_meshes_are_not_published_unless_told(hub, syn4d):
     with pytest.raises(ShardifyError, match="human meshes"):
         copy(syn4d, URL, progress=False)
     assert not hub.heads
-    with pytest.raises(ShardifyError, match="human meshes"):
+    with pytest.raises(ShardifyError, match=r"^The dataset holds human meshes"):
         convert(DATA / "syn4d/release", f"{URL}2")
     assert not hub.blobs
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import boto3
@@ -179,6 +180,19 @@ def test_bucket_in_another_region_is_followed(s3, on_s3):
 
     s3.handle = only_in_paris
     assert len(list(ClipLoader(on_s3, batch_size=8))) == 5
+    with ThreadPoolExecutor(8) as pool:  # all sign before any has learnt the region
+        assert len(set(pool.map(open_store(on_s3).read, ["manifest.json"] * 8))) == 1
+
+
+def test_byte_flipped_on_its_way_makes_no_bad_scene(s3, tmp_path):
+    scene = DATA / "influx-synth/release/indoors/indoors_000000"
+    for path in scene.iterdir():
+        open_store(s3.root).write(f"{scene.name}/{path.name}", path.read_bytes())
+    faults = iter([None, "flipped byte"])
+    s3.fault_for = lambda request: next(faults, None) if "Image.tar.gz?" in request.path else None
+
+    assert digests(convert(s3.root, tmp_path / "a")) == digests(convert(scene, tmp_path / "b"))
+    assert "flipped byte" in [fault for *_, fault in s3.log]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -23,6 +23,7 @@ from shardify.sources.syn4d.records import Records
 from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
 from shardify.sources.video import Picture, counted, rgb_frames
 from shardify.sources.workspace import Workspace
+from shardify.storage import SettingError
 
 MAX_PARTS = 255
 _OWN_FILE = re.compile(
@@ -212,6 +213,8 @@ class Clip:
                     parts, table = Cast(self.metadata, self.workspace, frames).place(body, objects)
                 else:
                     parts = [Part(name, None) for name in part_names(bool(body), len(objects))]
+            except SettingError:
+                raise
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise BadSceneError(
                     f"{listing.place} or its transforms are malformed: {error}"

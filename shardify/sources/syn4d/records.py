@@ -1,8 +1,8 @@
 """Syn4D's packed records, read one at a time from a safetensors file of up to 400 MB."""
 
-import json
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 
 from shardify.format.arrays import Array
@@ -11,6 +11,11 @@ from shardify.sources.base import reading
 
 DTYPES = {"U8": "u1", "I32": "<i4", "U32": "<u4", "I64": "<i8"}
 MAX_HEADER_BYTES = 2**24
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str = ""
+    data_offsets: tuple[int, int] = (0, -1)
 
 
 class Records:
@@ -22,7 +27,11 @@ class Records:
             length = int.from_bytes(file.read(8), "little")
             if length > MAX_HEADER_BYTES:
                 raise ValueError("it is not a safetensors file")
-            self._tensors, self._start = json.loads(file.read(length)), 8 + length
+            try:
+                self._tensors = msgspec.json.decode(file.read(length), type=dict[str, _Tensor])
+            except msgspec.DecodeError as error:
+                raise ValueError(f"its header is corrupt ({error})") from None
+        self._start = 8 + length
         self._offsets = self.tensor("offsets").tolist()
 
     def record(self, name: str, number: int) -> Array:
@@ -34,10 +43,10 @@ class Records:
     def tensor(self, name: str, first: int = 0, end: int | None = None) -> Array:
         """Elements `first` to `end` of the flattened tensor."""
         with reading(self._place):
-            if self._tensors.get(name, {}).get("dtype") not in DTYPES:
+            if self._tensors.get(name, _Tensor()).dtype not in DTYPES:
                 raise ValueError(f"it has no integer tensor {name}")
-            dtype = np.dtype(DTYPES[self._tensors[name]["dtype"]])
-            start, stop = self._tensors[name]["data_offsets"]
+            dtype = np.dtype(DTYPES[self._tensors[name].dtype])
+            start, stop = self._tensors[name].data_offsets
             offset = start + first * dtype.itemsize
             size = stop - offset if end is None else (end - first) * dtype.itemsize
             if not (0 <= size <= MAX_MEMBER_BYTES and start <= offset <= stop - size):

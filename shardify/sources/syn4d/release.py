@@ -1,16 +1,19 @@
 """Finding Syn4D's clips, and the files that lie beside their scenes."""
 
 import importlib.util
+import os
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from shardify.format import Conventions, Credit
 from shardify.sources.base import (
+    UNLISTED,
     BadSceneError,
     LazyFrame,
     Release,
@@ -36,6 +39,10 @@ ARCHIVE = ".tar.zst"
 CAMERAS = re.compile(r"(?:(.*)/)?ground_truth/meta_exr_csv/([^/]+)_camera\.csv")
 MAX_MEMBER_BYTES = 2**33
 """A clip's bindings are one file, which is read in pieces."""
+CLIP_WEIGHT = 200
+"""A typical clip of 300 frames, whose depth is half as large as the plan assumes."""
+GROWTH = 3
+"""Smaller data is weighed by its size instead."""
 
 
 class Syn4D(Release):
@@ -63,28 +70,25 @@ class Syn4D(Release):
         for file in self.files:
             if match := CAMERAS.fullmatch(file.path):
                 extracted[match[1] or ""].add(match[2])
-        folders: dict[str, dict[str, Entry]] = {}
+        entries = cache(self._entries)
 
         def beside(folder: str, relative: str) -> dict[str, Entry]:
-            path = posixpath.normpath(posixpath.join(folder, relative))
-            if path not in folders:
-                folders[path] = self._entries(path)
-            return folders[path]
+            return entries(posixpath.normpath(posixpath.join(folder, relative)))
 
         subset_of_scene: dict[str, str] = {}
         for folder in sorted({*archives, *extracted}):
             *_, subset, name = self.store.locate(folder).split("/")
+            if not (request.selects(name) or request.may_select(f"{name}/", f"{subset}/{name}/")):
+                continue
             archive = archives.get(folder)  # beside its archive, a folder may be half extracted
-            files = (
-                [archive]
-                if archive
-                else [f for f in self.files if f.path.startswith(f"{folder}/".lstrip("/"))]
-            )
-            videos = {
-                path[:-4]: entry
-                for path, entry in beside(folder, f"../mp4/{name}").items()
-                if path.lower().endswith(".mp4")
-            }
+            inside = f"{folder}/".lstrip("/")
+            files = [archive] if archive else [f for f in self.files if f.path.startswith(inside)]
+            found = beside(folder, f"../mp4/{name}").items()
+            videos = {path[:-4]: entry for path, entry in found if path.lower().endswith(".mp4")}
+            captions = beside(folder, "../caption").get(f"{name}_per_video_chunks.json")
+            size = sum(file.size for file in files)
+            fields = ("rgb", "camera", "depth", "tracks", "instance", *["caption"] * bool(captions))
+            common: dict[str, Any] = {"fields": fields, "split_id": name, "bundle": name}
             try:
                 clips = (
                     self._archived_clips(archive, name, set(videos))
@@ -92,7 +96,9 @@ class Syn4D(Release):
                     else extracted[folder]
                 )
             except BadSceneError as error:
-                yield Scene.bad(name, error, files=files)
+                yield Scene.bad(
+                    name + UNLISTED, error, files=files, expected_frames=frames_in(size), **common
+                )
                 continue
             chosen = {
                 c for c in clips if request.selects(f"{name}/{c}", name, f"{subset}/{name}/{c}")
@@ -102,6 +108,7 @@ class Syn4D(Release):
                     f"{subset_of_scene[name]} and {subset} both hold the sequences of {name}. "
                     f"Choose one: give its folder as SOURCE, or pass --scenes '{subset}/*'."
                 )
+            metadata = beside(folder, "../../metadata") if "tracks" in request.fields else {}
             environment = _Environment(
                 self.store,
                 folder,
@@ -112,41 +119,38 @@ class Syn4D(Release):
                 frozenset(chosen),
                 request.fields,
                 videos,
-                beside(folder, "../caption").get(f"{name}_per_video_chunks.json"),
-                beside(folder, "../../metadata") if "tracks" in request.fields else {},
+                captions,
+                metadata,
             )
-            fields = ("rgb", "camera", "depth", "tracks", "instance")
-            size = sum(file.size for file in files)
             for clip in sorted(chosen or clips):
+                video = videos[clip].file if clip in videos else None
                 yield Scene(
                     f"{name}/{clip}",
                     partial(environment.read_clip, clip),
-                    fields=(*fields, "caption") if environment.captions else fields,
-                    split_id=name,
-                    expected_frames=frames_in(size) / len(clips),
-                    files=[f for f in files if archive or clip in f.path],
+                    expected_frames=min(CLIP_WEIGHT, GROWTH * frames_in(size) / len(clips)),
+                    files=[f for f in (*files, video) if f and (archive or clip in f.path)],
                     scratch_bytes=2 * size * len(chosen) // len(clips) if archive else 0,
-                    bundle=name,
                     sequence=f"{name}/{clip.rpartition('_')[0] or clip}",
                     alias=f"{subset}/{name}/{clip}",
+                    **common,
                 )
 
     def _entries(self, folder: str) -> dict[str, Entry]:
         """The files below `folder`, which may lie above the folder that the user gave."""
         if not folder.startswith(".."):
-            return folder_entries(
-                self.store, [f for f in self.files if f.path.startswith(f"{folder}/")], folder
-            )
-        root = self.store.url
-        while folder.startswith("../"):
-            root, folder = posixpath.dirname(root), folder[3:]
-        try:
-            above = open_store(root)
-        except ShardifyError:  # there is nothing above a bucket or a repository
-            return {}
-        return folder_entries(
-            above, [f for f in above.list_files(folder) if not is_clutter(f.path)], folder
-        )
+            below = [file for file in self.files if file.path.startswith(f"{folder}/")]
+            return folder_entries(self.store, below, folder)
+        url, steps, folder = self.store.url, folder.count("../"), folder.replace("../", "")
+        for root in (
+            [url] if self.store.remote else [url, os.path.realpath(url)]
+        ):  # it may be a link
+            try:
+                above = open_store(root.rsplit("/", steps)[0] or "/")
+            except ShardifyError:  # there is nothing above a bucket or a repository
+                continue
+            if files := [file for file in above.list_files(folder) if not is_clutter(file.path)]:
+                return folder_entries(above, files, folder)
+        return {}
 
     def _archived_clips(self, archive: FileInfo, scene: str, videos: set[str]) -> set[str]:
         """The videos beside an archive name its clips. If some may be missing, look inside."""
