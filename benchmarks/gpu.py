@@ -42,7 +42,8 @@ def main() -> None:
         kernels = [
             e for e in trace.events() if e.device_type.name == "CUDA" and "Memcpy" not in e.name
         ]
-        print(f"GPU time: {sum(e.device_time for e in kernels) / 1000 / frames:.3f} ms a frame")
+        if kernels:
+            print(f"GPU time: {sum(e.device_time for e in kernels) / 1000 / frames:.3f} ms a frame")
         print(trace.key_averages().table("self_device_time_total", row_limit=15))
 
 

@@ -70,10 +70,6 @@ def main() -> None:
             "convert": partial(converted, fields="rgb"),
             "convert --png keep": partial(converted, fields="rgb", png="keep"),
         }
-        # One group is written serially; a real job has hundreds, several at once.
-        jobs["convert --png keep, a group for each scene"] = partial(
-            jobs["convert --png keep"], shard_size="20MB"
-        )
         if any(release.rglob("Image.tar.gz")):
             jobs["tarfile and ShardWriter"] = partial(peers.shard_writer_script)
         report(

@@ -1,5 +1,7 @@
 """On the device: where surface points go. N is the number of clips' views, P of points."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,16 +9,17 @@ from torch.nn import functional
 MAX_HEIGHT = 0.1
 """Metres from its triangle's plane, beyond which a binding is wrong."""
 MIN_AREA_SQUARED = 1e-12
+TIMES_AT_ONCE = 4
 
 
 def follow_points(
     points: Tensor, layers: Tensor, at_source: Tensor, at_targets: Tensor, faces: Tensor
-) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
+) -> tuple[tuple[Tensor, Tensor], Iterator[Tensor], Tensor]:
     """Each bound point's displacement, with its triangle, from the source time to T targets.
 
     `points` (N, 3, P) and the vertices, `at_source` (N, M, 3) and `at_targets` (N, T, M, 3), share
     an origin. `layers` is (N, L, P), with faces counted from 1, and `faces` (N, F, 3).
-    Returns S places (view, point), their (S, T * 3) displacements, and which were accepted.
+    Returns S places (view, point); their (3, S) displacements, time by time; and which are sound.
     """
     count, _, per_view = points.shape
     device = points.device
@@ -56,9 +59,12 @@ def follow_points(
 
     rows = torch.cat([corners.index_select(0, face), face[:, None] + len(source)], dim=1)
     weights = torch.cat([1 - weights[:, :1] - weights[:, 1:2], weights], dim=1) * accepted[:, None]
-    moved = functional.embedding_bag(
-        rows, table.nan_to_num(0, 0, 0), mode="sum", per_sample_weights=weights
+    # A few times at once: enough to share the look-ups, and few enough to stay in cache.
+    pieces = (
+        functional.embedding_bag(rows, piece.contiguous(), mode="sum", per_sample_weights=weights)
+        for piece in table.nan_to_num(0, 0, 0).split(3 * TIMES_AT_ONCE, dim=1)
     )
+    moved = (step for piece in pieces for step in piece.T.contiguous().split(3))
     return (view, point), moved, accepted
 
 

@@ -139,15 +139,11 @@ def decode_tracks(
 
     shape = (len(world), targets.shape[1], *world.shape[1:])
     tracks = empty(shape, world.dtype) if empty else world.new_empty(shape)
-    tracks.copy_(world[:, None])
-    # Time by time, so that each write stays within a few rows of memory.
-    flat = (views * tracks.stride(0) + points)[None] + torch.arange(3, device=points.device)[
-        :, None
-    ] * world.shape[2]
-    for time, step in enumerate(moved.view(len(moved), shape[1], 3).unbind(1)):
-        tracks.view(-1)[time * tracks.stride(1) :].scatter_add_(
-            0, flat.view(-1), step.T.reshape(-1)
-        )
+    rows = views * tracks.stride(0) + points
+    flat = (rows + torch.arange(3, device=rows.device)[:, None] * world.shape[2]).view(-1)
+    for time, step in enumerate(moved):
+        tracks[:, time].copy_(world)
+        tracks.view(-1)[time * tracks.stride(1) :].scatter_add_(0, flat, step.view(-1))
     return tracks, valid
 
 
