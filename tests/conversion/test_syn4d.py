@@ -8,6 +8,7 @@ import tarfile
 
 import cv2
 import numpy as np
+import OpenEXR
 import pytest
 import torch
 import zstandard
@@ -262,6 +263,29 @@ def test_every_packing_gives_the_same_bytes(syn4d, tmp_path):
             archive.add(path, f"./{path.relative_to(scene.parent)}")
     shutil.rmtree(scene)
     assert same(root / SUBSET, "shuffled, with the videos inside")
+
+
+def test_the_releases_other_spellings(syn4d, tmp_path):
+    """The simulated subset's file names, loose PNGs, and full-precision depth."""
+    root, scene = extracted(tmp_path)
+    for path in scene.glob("be_seq*"):
+        path.rename(path.with_name(path.name.replace("be_seq", "be_seq_global_motion")))
+    options = {"fields": "rgb tracks", "dtype": torch.uint8}
+    expected = whole_clip(syn4d, "seq_000001_1", **options)
+    expected["rgb"] = 255 - expected["rgb"]  # so that they cannot have come from the video
+    (folder := scene / "png/seq_000001_1").mkdir(parents=True)
+    for time, rgb in enumerate(expected["rgb"]):
+        cv2.imwrite(
+            str(folder / f"seq_000001_1_{time:04d}.png"), rgb.flip(0).movedim(0, -1).numpy()
+        )
+    for path in scene.glob("exr_layers/depth/seq_000001_1/*"):
+        depth = OpenEXR.File(str(path)).channels()["Depth"].pixels
+        OpenEXR.File({}, {"Depth": depth.astype(np.float32)}).write(str(path))
+    scene.parent.rename(root / "data/syn4d_sim")
+
+    assert_same_batches(
+        [whole_clip(convert(root, tmp_path / "out"), "seq_000001_1", **options)], [expected]
+    )
 
 
 def test_records_read_as_safetensors_has_them(tmp_path):

@@ -89,6 +89,7 @@ def test_four_processes_share_a_cold_cache_while_one_is_killed(on_s3, numbered, 
             ClipLoader(on_s3, cache_dir=tmp_path, cache_size=cap, **options),
             ClipLoader(numbered, **options),
         )
+        time.sleep(60 * (seed == 0))  # it must not end before it is killed
 
     processes = [context.Process(target=read, args=(seed,)) for seed in range(4)]
     processes[0].start()

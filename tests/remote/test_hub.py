@@ -9,6 +9,7 @@ from shardify import ShardifyError
 from shardify.format import Credit, Dataset
 from shardify.manage.copy import copy
 from shardify.manage.verify import verify
+from shardify.storage import open_store
 from tests.helpers import (
     DATA,
     Numbered,
@@ -17,7 +18,9 @@ from tests.helpers import (
     convert,
     digests,
     numbered_dataset,
+    run,
 )
+from tests.loading.test_wds import staged
 from tests.servers.hub import TOKEN
 
 URL = "hf://datasets/lab/shards"
@@ -105,6 +108,25 @@ def test_refusal_is_explained_and_not_retried(hub, numbered, url, refusal, messa
     with pytest.raises(ShardifyError, match=message):
         ClipLoader(url)
     assert len(asked) <= 1
+
+
+def test_429_on_a_later_page_of_a_listing_is_waited_out(hub, synth, monkeypatch):
+    monkeypatch.setenv("SHARDIFY_RETRY_SECONDS", "0.2")
+    refusals = iter([(429, {"RateLimit": '"api";r=0;t=1'})])
+    hub.refusal = lambda request: next(refusals, None) if "cursor" in request.path else None
+    assert len(open_store(hub.publish("lab/shards", synth)).list_files()) == len(
+        hub.files("lab/shards")
+    )
+    assert next(refusals, None) is None
+
+
+def test_commands_and_wds_on_the_hub(hub, synth, tmp_path):
+    hub.publish("lab/shards", synth)
+    assert "influx-synth" in run("info", URL).stdout
+    assert "frames/s" in run("bench", URL, "--seconds", "0.2").stdout
+    assert run("preview", URL, "-o", tmp_path / "sheet.png").returncode == 0
+    assert_same_batches(staged(URL), staged(synth))
+    assert hub.tokens_at_storage == 0
 
 
 def test_silent_hub_is_given_up_on(hub, monkeypatch):

@@ -122,6 +122,7 @@ class Syn4D(Release):
                 captions,
                 metadata,
             )
+            unpacked = 2 * size if archive and "depth" in request.fields else 0
             for clip in sorted(chosen or clips):
                 video = videos[clip].file if clip in videos else None
                 yield Scene(
@@ -129,7 +130,7 @@ class Syn4D(Release):
                     partial(environment.read_clip, clip),
                     expected_frames=min(CLIP_WEIGHT, GROWTH * frames_in(size) / len(clips)),
                     files=[f for f in (*files, video) if f and (archive or clip in f.path)],
-                    scratch_bytes=2 * size * len(chosen) // len(clips) if archive else 0,
+                    scratch_bytes=unpacked * len(chosen) // len(clips),
                     sequence=f"{name}/{clip.rpartition('_')[0] or clip}",
                     alias=f"{subset}/{name}/{clip}",
                     **common,
