@@ -71,9 +71,7 @@ class Assembly:
         parts: dict[tuple[int, int], _Part] = {}
         row = 0
         for dataset, scene, frames in self._windows:
-            part = parts.get(scene.info.size) or parts.setdefault(
-                scene.info.size, _Part(scene.info.size)
-            )
+            part = parts.setdefault(scene.info.size, _Part(scene.info.size))
             part.rows += range(row, row := row + len(frames))
             part.slot_of_row += [
                 part.slots.setdefault((dataset, scene, f), len(part.slots)) for f in frames

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from loaders.tracks.views import View
 from shardify.format import Dataset
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.storage import Location
+from shardify.storage.settings import matches
 
 TILE_WIDTH, GAP, LABEL_HEIGHT = 280, 6, 18
 GRID_CELLS = 10
@@ -40,7 +40,7 @@ def preview_png(
     """By default: the richest scenes, with clips that span most of the shortest of them."""
     dataset = Dataset(location)
     infos = [
-        s for g in dataset.groups_in(split) for s in g.scenes if fnmatchcase(s.name, scenes or "*")
+        s for g in dataset.groups_in(split) for s in g.scenes if matches(s.name, [scenes or "*"])
     ]
     infos = infos or [scene.info for scene in dataset.scenes]  # the loader explains the mismatch
     richest = max((info.fields for info in infos), key=len)

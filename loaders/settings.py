@@ -7,6 +7,7 @@ from typing import Any
 
 from loaders.augment.augmenter import IMAGE_FIELDS
 from shardify.storage import SettingError
+from shardify.storage.settings import parse_names
 
 STORED_FIELDS_OF = {
     **{field: (field,) for field in (*IMAGE_FIELDS, "caption")},
@@ -51,7 +52,7 @@ def one_of(name: str, value: str, *choices: str) -> str:
 
 
 def parse_fields(fields: str | Sequence[str]) -> tuple[str, ...]:
-    names = fields.replace(",", " ").split() if isinstance(fields, str) else list(fields)
+    names = parse_names(fields)
     for name in names:
         one_of("fields", name, *STORED_FIELDS_OF, *ALWAYS_THERE)
     return tuple(field for field in STORED_FIELDS_OF if field in names)

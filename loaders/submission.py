@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from shardify.format import Dataset
+from shardify.format.fields import INTRINSICS
 from shardify.storage import LocalStore, Location, SettingError
 
-PARAMETERS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
 MAX_BYTES = 200 * 2**20
 
 
@@ -62,9 +62,9 @@ def write_submission(
     rows = {}
     for (video, frame), values in predictions.items():
         row = rows[video, int(frame)] = [float(value) for value in values]
-        if not 0 <= frame < lengths.get(video, 0) or len(row) != len(PARAMETERS):
+        if not 0 <= frame < lengths.get(video, 0) or len(row) != len(INTRINSICS):
             raise SettingError(
-                f"The prediction for frame {frame} of {video} is not {len(PARAMETERS)} numbers for "
+                f"The prediction for frame {frame} of {video} is not {len(INTRINSICS)} numbers for "
                 'a test frame. Predict on split="test", and map with original_intrinsics.'
             )
 
@@ -75,10 +75,10 @@ def write_submission(
         submission[video] = {}
         for frame in range(count):
             missing += (video, frame) not in rows
-            row = rows.get((video, frame), [math.nan] * len(PARAMETERS))
+            row = rows.get((video, frame), [math.nan] * len(INTRINSICS))
             # Nine digits keep float32's precision, and all 558,663 test frames within the limit.
             numbers = [float(f"{value:.9g}") if math.isfinite(value) else None for value in row]
-            submission[video][str(frame)] = dict(zip(PARAMETERS, numbers, strict=True))
+            submission[video][str(frame)] = dict(zip(INTRINSICS, numbers, strict=True))
     data = json.dumps(submission, separators=(",", ":"), allow_nan=False).encode()
     if len(data) > MAX_BYTES:
         raise SettingError(f"{path} would exceed 200 MiB. Submit one version at a time.")

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property, reduce
 
 import numpy as np
@@ -17,6 +16,7 @@ from loaders.augment.keyed import Keys
 from loaders.settings import ClipSettings
 from shardify.format import Dataset, StoredScene
 from shardify.storage import SettingError
+from shardify.storage.settings import matches
 
 log = logging.getLogger("shardify")
 
@@ -151,9 +151,7 @@ def _select(dataset: Dataset, settings: ClipSettings) -> list[StoredScene]:
     groups = {group.name for group in dataset.groups_in(settings.split)}
     scenes = in_split = [scene for scene in dataset.scenes if scene.group.name in groups]
     if globs := settings.scenes:
-        scenes = [
-            s for s in scenes if any(s.info.name == g or fnmatchcase(s.info.name, g) for g in globs)
-        ]
+        scenes = [s for s in scenes if matches(s.info.name, globs)]
         if not scenes:
             raise SettingError(
                 f"{dataset.store.url}: no scene of split={settings.split!r} matches {list(globs)}; "

@@ -20,6 +20,7 @@ from shardify.format import Dataset
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import MEMBERS_OF_FIELD, split_key
 from shardify.storage import DamagedDataError, Location, SettingError, Store, open_store
+from shardify.storage.settings import parse_names
 
 Sample = dict[str, Any]
 Stage = Callable[[Iterable[Any]], Iterator[Any]]
@@ -95,8 +96,7 @@ def decode(dataset: Location | Dataset, fields: Sequence[str] = ("rgb",)) -> Sta
 
 
 def image_fields(fields: Sequence[str]) -> list[str]:
-    names = [fields] if isinstance(fields, str) else fields
-    return [one_of("fields", name, *IMAGE_FIELDS) for name in names]
+    return [one_of("fields", name, *IMAGE_FIELDS) for name in parse_names(fields)]
 
 
 def _decode_all(dataset: Dataset, fields: list[str], items: Iterable[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import msgspec
 from shardify.format.fields import BASE_FIELDS, FIELDS
 from shardify.format.manifest import Encoding
 from shardify.storage import Location, SettingError, parse_settings, read_yaml
-from shardify.storage.settings import available_cores, parse_size
+from shardify.storage.settings import available_cores, matches, parse_names, parse_size
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -53,9 +53,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def wanted_fields(self) -> tuple[str, ...]:
         if self.fields is None:
             return FIELDS
-        names = (
-            self.fields.replace(",", " ").split() if isinstance(self.fields, str) else self.fields
-        )
+        names = parse_names(self.fields)
         for name in names:
             if name not in FIELDS:
                 raise SettingError(
@@ -77,7 +75,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (self.scenes,) if isinstance(self.scenes, str) else self.scenes or ("*",)
 
     def selects(self, *names: str) -> bool:
-        return any(n == glob or fnmatchcase(n, glob) for n in names for glob in self._globs)
+        return any(matches(name, self._globs) for name in names)
 
     def may_select(self, *prefixes: str) -> bool:
         beginnings = [glob[:end] for glob in self._globs for end in range(len(glob) + 1)]

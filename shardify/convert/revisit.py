@@ -19,7 +19,7 @@ from shardify.convert.plan import GroupPlan
 from shardify.convert.recheck import check_unchanged, discard
 from shardify.format import Manifest
 from shardify.format.fields import members_of
-from shardify.format.manifest import MANIFEST, UNFINISHED, GroupInfo, StoredFile
+from shardify.format.manifest import MANIFEST, UNFINISHED, GroupInfo, missing_files
 from shardify.sources import Source
 from shardify.storage import FileInfo, Store
 
@@ -29,7 +29,7 @@ def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
     _check_same_job(job, manifest)
     part, parts = job.options.part_numbers
     plans = [(group, _plan_of(job, group)) for group in manifest.groups[part::parts]]
-    missing = _missing(manifest, files)
+    missing = missing_files(manifest.files(), files)
     digests = {file.path: file.sha256 for file in missing}
     _check_same_data(
         job, [(g, plan) for g, plan in plans if g.index.path not in digests], files[MANIFEST]
@@ -47,14 +47,9 @@ def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
             job.store.check_room(sum(file.size for file in missing))
             job.execute(partial(_rebuild, job.source, job.store, job.options, digests), damaged)
             job.ledger.end()
-    if parts == 1 and (lost := _missing(manifest, job.files())):
+    if parts == 1 and (lost := missing_files(manifest.files(), job.files())):
         raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
     return bool(damaged)
-
-
-def _missing(manifest: Manifest, files: dict[str, FileInfo]) -> list[StoredFile]:
-    """Or cut short."""
-    return [f for f in manifest.files() if f.path not in files or files[f.path].size != f.size]
 
 
 def _plan_of(job: Job, group: GroupInfo) -> GroupPlan:

@@ -18,7 +18,7 @@ from shardify.convert.revisit import revisit
 from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
 from shardify.format.fields import FIELDS
-from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest
+from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest, missing_files
 from shardify.manage.publish import check_publishable, seal
 from shardify.sources import Source, SourceError, open_source
 from shardify.storage import FileInfo, Location, StorageError, Store, open_store
@@ -115,7 +115,7 @@ def _is_done(
     result = record.result
     if result.info:
         stored = (*result.info.shards, result.info.index, *result.meshes)
-        if any(file.path not in files or files[file.path].size != file.size for file in stored):
+        if missing_files(stored, files):
             return False
         touched = {s.name for s in plan.scenes if stamp(s) != record.stamps[s.name]}
         if suspects := touched - result.bad.keys():

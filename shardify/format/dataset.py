@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardify.format.fields import PACKED_SUFFIX, sample_key
+from shardify.format.fields import sample_key, stored_name
 from shardify.format.index import Index, Span, checksum
 from shardify.format.manifest import (
     MANIFEST,
@@ -74,7 +74,7 @@ class Dataset:
         return self._indexes[group.name]
 
     def stored_name(self, member: str) -> str:
-        return member + PACKED_SUFFIX if self.packed and member.endswith(".npy") else member
+        return stored_name(member, packed=self.packed)
 
     def span(self, scene: StoredScene, frame: int, member: str) -> Span:
         """Where a member lies. Arrays go by their `.npy` name, however they are stored."""

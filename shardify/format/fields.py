@@ -20,16 +20,23 @@ BASE_FIELDS = ("rgb", "camera")
 PACKED_SUFFIX = "z"
 """Turns `depth.npy` into `depth.npyz`, the name of the same array compressed."""
 
+INTRINSICS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
+"""In the order of InFlux-Real's npz and of its leaderboard."""
+
 MAX_FRAMES = 1_000_000
 MAX_PIXELS = 2**25
 MAX_MEMBER_BYTES = 2**29
+
+
+def stored_name(member: str, *, packed: bool) -> str:
+    return member + PACKED_SUFFIX if packed and member.endswith(".npy") else member
 
 
 def members_of(fields: Iterable[str], *, packed: bool = False) -> list[str]:
     """The extensions of a sample's members, in their order in the tar."""
     wanted = set(fields)
     return [
-        member + PACKED_SUFFIX if packed and member.endswith(".npy") else member
+        stored_name(member, packed=packed)
         for field, members in MEMBERS_OF_FIELD.items()
         if field in wanted
         for member in members

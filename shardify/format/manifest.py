@@ -1,11 +1,12 @@
 """`manifest.json`: what a dataset holds, and where."""
 
 import hashlib
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
 
-from shardify.storage import DamagedDataError, ShardifyError
+from shardify.storage import DamagedDataError, FileInfo, ShardifyError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -107,6 +108,11 @@ class Manifest(msgspec.Struct, frozen=True):
         """Every file but the manifest itself."""
         meshes = {mesh.path: mesh for mesh in self.meshes}  # equal meshes share a file
         return [*(f for g in self.groups for f in (*g.shards, g.index)), *meshes.values()]
+
+
+def missing_files(files: Iterable[StoredFile], listing: Mapping[str, FileInfo]) -> list[StoredFile]:
+    """Those that a store's listing lacks, or has at another size."""
+    return [f for f in files if f.path not in listing or listing[f.path].size != f.size]
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

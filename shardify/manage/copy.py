@@ -5,7 +5,13 @@ from functools import partial
 
 from shardify.format import Dataset
 from shardify.format.dataset import MEND, read_manifest
-from shardify.format.manifest import MANIFEST, UNFINISHED, StoredFile, decode_manifest
+from shardify.format.manifest import (
+    MANIFEST,
+    UNFINISHED,
+    StoredFile,
+    decode_manifest,
+    missing_files,
+)
 from shardify.manage.publish import CARD, check_publishable, seal
 from shardify.manage.stream import CheckedStream, for_each_file
 from shardify.sources.files import is_clutter
@@ -40,9 +46,9 @@ def copy(
     for mesh in manifest.meshes:
         check_publishable(store, allow_restricted, mesh)
     available = {file.path for file in origin.list_files()}
-    present = {file.path: file.size for file in store.list_files()}
+    present = {file.path: file for file in store.list_files()}
     files = {file.path: file for file in manifest.files()}
-    todo = [file for path, file in files.items() if present.get(path) != file.size]
+    todo = missing_files(files.values(), present)
     if absent := [file.path for file in todo if file.path not in available]:
         raise MissingFileError(
             f"{origin.url} is itself an incomplete copy: it lacks {absent[0]}. Finish that first."

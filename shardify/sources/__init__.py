@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from shardify.format.manifest import MANIFEST
 from shardify.sources.base import (
     BadSceneError,
     Camera,
@@ -42,7 +43,7 @@ def open_source(location: Location, kind: str | None = None) -> Source:
     if not files:
         raise SourceError(f"{store.url} is not a folder with files in it. Check the path.")
     matches = [kind] if kind else [name for name, r in kinds.items() if r.recognises(files)]
-    if not matches and any(file.path == "manifest.json" for file in files):
+    if not matches and any(file.path == MANIFEST for file in files):
         raise SourceError(f"{store.url} is converted already. The order is SOURCE, then DEST.")
     if not matches:
         raise SourceError(

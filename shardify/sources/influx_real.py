@@ -15,7 +15,7 @@ import numpy as np
 
 from shardify.format import Credit
 from shardify.format.arrays import Array
-from shardify.format.fields import MAX_FRAMES
+from shardify.format.fields import INTRINSICS, MAX_FRAMES
 from shardify.sources.base import (
     BadSceneError,
     Camera,
@@ -38,7 +38,6 @@ log = logging.getLogger("shardify")
 COUNTS, TRUTH = "video_frame_count_and_split{}.json", "gt_validation_dict{}.json"
 BENCHMARK_OF_SUFFIX = {"_v1": "influx", "_v2": "influx_pp_real", "": "influx"}
 """In order of preference: the first release's videos are also in `influx/`."""
-PARAMETERS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
 INTRINSICS_KEYS = ("intrinsics_gt", "intrinsics_gt_extrapolated")
 LENS_KEYS = ("focal_length_mm", "focus_distance_m")
 
@@ -169,7 +168,7 @@ class InfluxReal(Release):
 def _table(truth: Any, frame_count: int) -> Array:
     """A row for each frame: both sets of intrinsics, then the lens's values. NaN where absent."""
     table = np.full((max(0, min(frame_count, MAX_FRAMES + 1)), 18), np.nan)
-    groups = (*((key, PARAMETERS) for key in INTRINSICS_KEYS), ("lens_metadata", LENS_KEYS))
+    groups = (*((key, INTRINSICS) for key in INTRINSICS_KEYS), ("lens_metadata", LENS_KEYS))
     try:
         for frame, entry in truth.items():
             if not frame.isdigit() or int(frame) >= len(table):

@@ -1,8 +1,10 @@
-"""Settings as users type them: YAML files, sizes, and the default worker count."""
+"""Settings as users type them: YAML files, names, sizes, and the default worker count."""
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,6 +56,16 @@ def _choices(kind: type, complaint: str) -> list[str]:
     return (
         [field.name for field in found.fields] if hasattr(found, "fields") else list(found.values)
     )
+
+
+def parse_names(names: str | Iterable[str]) -> list[str]:
+    """A list, or one string with commas or spaces."""
+    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """A name matches itself, even if it holds brackets."""
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
 
 def parse_size(size: float | str, name: str) -> int:
