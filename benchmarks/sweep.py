@@ -14,6 +14,7 @@ import torch
 from isal import isal_zlib
 
 import loaders.wds
+from benchmarks import peers
 from benchmarks.data import converted, write_synth
 from benchmarks.timing import CORES, count_frames, race, report, time_once
 from loaders import Augmenter, ClipLoader
@@ -129,6 +130,43 @@ def tools(folder: Path, hd: Path) -> None:
     print()
 
 
+def other_interfaces(folder: Path, hd: Path) -> None:
+    """All but ClipLoader, on the smallest frames and on the largest."""
+    for size, frames, batch_size in [((54, 96), 4096, 64), ((2202, 3424), 32, 2)]:
+        print(f"{size[1]} x {size[0]}, batches of {batch_size}")
+        _time_interfaces(folder / f"interfaces-{frames}", size, frames, batch_size)
+
+
+def _time_interfaces(folder: Path, size: tuple[int, int], frames: int, batch_size: int) -> None:
+    release = write_synth(folder / "release", 1, frames, size=size)
+    dataset, out = converted(release, folder / "shards"), folder / "out"
+    shards = peers.even_shards(release, folder / "kept")
+    pipeline = loaders.wds.pipeline(dataset, batch_size=batch_size, shuffle_buffer=8)
+    batch, augmenter = (
+        next(iter(make_loader(dataset, 0, batch_size=batch_size))),
+        Augmenter(rays=True),
+    )
+
+    def counted(job: partial) -> int:
+        job()
+        shutil.rmtree(out, ignore_errors=True)
+        return frames
+
+    contenders = {
+        "A": peers.stock_webdataset(shards, batch_size=batch_size),
+        "loaders.wds.pipeline": partial(
+            count_frames, torch.utils.data.DataLoader(pipeline, None, num_workers=CORES)
+        ),
+        "Augmenter alone, influx_pp": lambda: count_frames(
+            augmenter(batch, seed) for seed in range(4)
+        ),
+        "convert": partial(counted, partial(converted, release, out)),
+        "verify": partial(counted, partial(verify, dataset, progress=False)),
+        "copy": partial(counted, partial(copy, dataset, out, progress=False)),
+    }
+    report(race(contenders), A="A")
+
+
 def busy_main_thread(folder: Path, hd: Path) -> None:
     """Steps of 20 ms that keep the main thread busy: frames/s against an ideal of 400."""
     small = torch.ones(8)
@@ -194,7 +232,9 @@ def gil(folder: Path, hd: Path, samples_per_second: int = 400, seconds: int = 8)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (loading, tools, busy_main_thread, gil)}
+    parts = {
+        part.__name__: part for part in (loading, tools, other_interfaces, busy_main_thread, gil)
+    }
     with tempfile.TemporaryDirectory() as scratch:
         base = converted(
             write_synth(Path(scratch, "release"), 1), Path(scratch, "hd"), shard_size="90MB"
