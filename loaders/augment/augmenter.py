@@ -20,6 +20,8 @@ from shardify.format.fields import DEPTH_FIELDS, MAX_PIXELS, NORMAL_FIELDS
 from shardify.storage import SettingError
 
 IMAGE_FIELDS = ("rgb", *DEPTH_FIELDS, *NORMAL_FIELDS, "instance")
+CPU_PIXELS_AT_ONCE = 500_000
+"""A whole batch's temporaries would fall out of the cache."""
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
@@ -124,7 +126,19 @@ class Augmenter(torch.nn.Module):
             images,
             lambda s, d: torch.empty(s, dtype=d, device=device),
         )
-        self.render(images, source, draws, out, np.arange(math.prod(lead)))
+        rows = np.arange(math.prod(lead))
+        at_once = len(rows)
+        if device.type == "cpu":
+            at_once = max(1, CPU_PIXELS_AT_ONCE // math.prod(draws.geometry.size))
+        for first in range(0, len(rows), at_once):
+            chunk = slice(first, first + at_once)
+            self.render(
+                {n: image[chunk] for n, image in images.items()},
+                source,
+                draws[chunk],
+                out,
+                rows[chunk],
+            )
 
         cameras = camera_labels(
             draws.geometry,
