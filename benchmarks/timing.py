@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from shardify.cli.inspecting import print_table
-from shardify.storage.settings import available_cores
+from shardify.common.settings import available_cores
 
 CORES = available_cores()
 

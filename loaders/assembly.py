@@ -25,10 +25,10 @@ from loaders.stats import Meter
 from loaders.tasks import TaskGraph
 from loaders.tracks.stage import TrackStage
 from loaders.transfer import Tensors, Transfer
+from shardify.common.errors import DamagedDataError
 from shardify.format import Dataset, StoredScene
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import MEMBERS_OF_FIELD
-from shardify.storage import DamagedDataError
 
 TASK_PIXELS = 250_000
 """Small frames are worked on several at a time, so that Python's share stays small."""

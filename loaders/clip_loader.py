@@ -27,10 +27,11 @@ from loaders.state import Position, load_state, save_state
 from loaders.stats import Meter, Stats
 from loaders.transfer import make_transfer
 from loaders.windows import Windows
+from shardify.common.errors import SettingError
+from shardify.common.settings import parse_size
 from shardify.format import Dataset
-from shardify.storage import Location, SettingError
+from shardify.storage import Location
 from shardify.storage.cache import Cache
-from shardify.storage.settings import parse_size
 
 HUB_SHUFFLE_WINDOW = 256
 OVERRUN_SHARE = 0.04

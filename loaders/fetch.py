@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from loaders.buffers import BufferPool
 from loaders.stats import Meter
+from shardify.common.errors import DamagedDataError
 from shardify.format import Dataset
 from shardify.format.index import Span
-from shardify.storage import DamagedDataError
 from shardify.storage.cache import Cache
 
 GAP_SHARE = 0.04

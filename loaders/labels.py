@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from loaders.augment.keyed import Floats
 from loaders.batch import CAMERA_KEYS
+from shardify.common.arrays import Floats
 from shardify.format import Dataset, StoredScene
 
 Window = tuple[Dataset, StoredScene, Sequence[int]]

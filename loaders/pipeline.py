@@ -20,8 +20,9 @@ from loaders.assembly import Assembly, Context
 from loaders.batch import Batch
 from loaders.fetch import Reads
 from loaders.plan import Step
+from shardify.common.errors import DamagedDataError, SettingError
 from shardify.format import Dataset
-from shardify.storage import DamagedDataError, SettingError, retry
+from shardify.storage import retry
 
 T = TypeVar("T")
 log = logging.getLogger("shardify")

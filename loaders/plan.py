@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaders.augment.keyed import Keys
 from loaders.ranks import Ranks
 from loaders.windows import Ints, Windows
+from shardify.common.keyed import Keys
 from shardify.format import Dataset, StoredScene
 
 CLIPS_PLANNED_AT_ONCE = 128

@@ -13,10 +13,10 @@ from loaders.augment.config import Augment, load_config
 from loaders.clip_loader import ClipLoader
 from loaders.settings import parse_fields
 from loaders.tracks.views import View
+from shardify.common.settings import matches
 from shardify.format import Dataset
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.storage import Location
-from shardify.storage.settings import matches
 
 TILE_WIDTH, GAP, LABEL_HEIGHT = 280, 6, 18
 GRID_CELLS = 10

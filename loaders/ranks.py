@@ -7,8 +7,8 @@ import torch
 import torch.distributed
 
 from loaders.settings import whole_number
-from shardify.storage import SettingError
-from shardify.storage.settings import available_cores
+from shardify.common.errors import SettingError
+from shardify.common.settings import available_cores
 
 
 @dataclass(frozen=True)

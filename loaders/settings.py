@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loaders.augment.augmenter import IMAGE_FIELDS
-from shardify.storage import SettingError
-from shardify.storage.settings import parse_names
+from shardify.common.errors import SettingError
+from shardify.common.settings import parse_names
 
 STORED_FIELDS_OF = {
     **{field: (field,) for field in (*IMAGE_FIELDS, "caption")},

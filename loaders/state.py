@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from loaders.plan import Layout
-from shardify.storage import SettingError
+from shardify.common.errors import SettingError
 
 STATE_VERSION = 1
 

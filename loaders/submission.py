@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardify.common.errors import SettingError
 from shardify.format import Dataset
 from shardify.format.fields import INTRINSICS
-from shardify.storage import LocalStore, Location, SettingError
+from shardify.storage import LocalStore, Location
 
 MAX_BYTES = 200 * 2**20
 

@@ -12,11 +12,11 @@ from functools import cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from loaders.augment.keyed import Keys
 from loaders.settings import ClipSettings
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
+from shardify.common.settings import matches
 from shardify.format import Dataset, StoredScene
-from shardify.storage import SettingError
-from shardify.storage.settings import matches
 
 log = logging.getLogger("shardify")
 

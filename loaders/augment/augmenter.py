@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from loaders.augment.config import Augment, AugmentConfig, load_config
+from loaders.augment.distributions import between
 from loaders.augment.geometry import Geometry, Size, draw_geometry, size_for_aspect
-from loaders.augment.keyed import Floats, Keys, between
 from loaders.augment.photometric import Step, draw_steps, run_steps
 from loaders.augment.rows import Rows, as_slice, put_rows, take_rows, upload
 from loaders.augment.warp import plan_warps, to_unit_float
+from shardify.common.arrays import Floats
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
 from shardify.format.fields import DEPTH_FIELDS, MAX_PIXELS, NORMAL_FIELDS
-from shardify.storage import SettingError
 
 IMAGE_FIELDS = ("rgb", *DEPTH_FIELDS, *NORMAL_FIELDS, "instance")
 CPU_PIXELS_AT_ONCE = 500_000

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.keyed import Floats
 from loaders.augment.rows import columns, upload
+from shardify.common.arrays import Floats
 
 LUMA = (0.299, 0.587, 0.114)
 SEPIA = ((0.393, 0.769, 0.189), (0.349, 0.686, 0.168), (0.272, 0.534, 0.131))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from shardify.storage import SettingError, parse_settings, read_yaml
+from shardify.common.errors import SettingError
+from shardify.common.settings import parse_settings, read_yaml
 
 Range = tuple[float, float]
 POSITIVE = (1e-9, math.inf)

@@ -11,8 +11,10 @@ import numpy as np
 
 from loaders.augment.camera import undistort
 from loaders.augment.config import AugmentConfig, Resize
-from loaders.augment.keyed import Flags, Floats, Keys, between
+from loaders.augment.distributions import between
 from loaders.augment.lens import draw_lenses
+from shardify.common.arrays import Flags, Floats
+from shardify.common.keyed import Keys
 
 Size = tuple[int, int]
 

@@ -6,8 +6,10 @@ import numpy as np
 
 from loaders.augment.camera import keeps_rising, radial_gain
 from loaders.augment.config import Lens
-from loaders.augment.keyed import Flags, Floats, Keys, normal, truncated_normal
-from shardify.storage import SettingError
+from loaders.augment.distributions import normal, truncated_normal
+from shardify.common.arrays import Flags, Floats
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
 
 REFERENCE_DIAGONAL = math.hypot(720, 1280)
 MIN_SLOPE = 0.1

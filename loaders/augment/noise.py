@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.colour import LUMA, luma, mix_channels
-from loaders.augment.keyed import Floats
 from loaders.augment.rows import columns, upload
+from shardify.common.arrays import Floats
 
 BANK_SIZE = 2**22
 BICUBIC_NOISE_GAIN = 0.81

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from loaders.augment import colour, noise
 from loaders.augment.config import Photometric
-from loaders.augment.keyed import Flags, Floats, Keys, between, normal
+from loaders.augment.distributions import between, normal
 from loaders.augment.rows import put_rows, take_rows
+from shardify.common.arrays import Flags, Floats
+from shardify.common.keyed import Keys
 
 CHROMA_SHOWS_BELOW = 1.5
 """The reduction beyond which halved chroma is no longer seen."""

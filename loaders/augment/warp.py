@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from loaders.augment.camera import distort, keeps_rising, undistort
 from loaders.augment.geometry import TANGENTIAL_STEPS, Geometry, Size, crop_box
-from loaders.augment.keyed import Floats
 from loaders.augment.lazy import lazy
 from loaders.augment.rows import Rows, columns, group_rows, take_rows, upload
+from shardify.common.arrays import Floats
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.format.resample import Taps
 

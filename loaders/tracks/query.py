@@ -10,7 +10,7 @@ from torch import Tensor
 from loaders.augment.augmenter import Allocate, full_precision
 from loaders.tracks.follow import follow_points
 from loaders.tracks.views import View
-from shardify.storage import SettingError
+from shardify.common.errors import SettingError
 
 _VIEW_KEYS = ("depth", "K", "distortion", "world_from_camera")
 MESH_KEYS = ("bindings", "mesh_vertices", "mesh_faces", "mesh_origin")

@@ -17,7 +17,8 @@ from loaders.tracks.query import decode_tracks, visible_in
 from loaders.tracks.surface import Surface, make_surface
 from loaders.tracks.views import View
 from loaders.transfer import Tensors
-from shardify.format.arrays import Array, decode_array
+from shardify.common.arrays import Array
+from shardify.format.arrays import decode_array
 from shardify.format.dataset import naming_sample
 from shardify.format.index import Span
 from shardify.format.png import decode_grey_png

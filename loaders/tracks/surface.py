@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 from shardify.format.index import Span
 from shardify.format.manifest import MeshInfo
 from shardify.format.mesh import decode_head, decode_vertices, head_span

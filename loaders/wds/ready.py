@@ -9,16 +9,17 @@ import numpy as np
 import torch
 import webdataset
 
-from loaders.augment.keyed import Keys
 from loaders.fetch import join_spans
 from loaders.ranks import find_ranks
 from loaders.settings import ClipSettings, whole_number
 from loaders.wds.stages import Sample, collate, decode, image_fields
 from loaders.windows import Ints, Windows
+from shardify.common.errors import DamagedDataError, SettingError
+from shardify.common.keyed import Keys
 from shardify.format import Dataset, StoredScene
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import MEMBERS_OF_FIELD
-from shardify.storage import DamagedDataError, Location, SettingError
+from shardify.storage import Location
 
 FRAMES_PER_READ = 8
 

@@ -16,11 +16,12 @@ from loaders.buffers import BufferPool
 from loaders.decode import decode_into, decoded_layout
 from loaders.labels import gather_cameras
 from loaders.settings import one_of, whole_number
+from shardify.common.errors import DamagedDataError, SettingError
+from shardify.common.settings import parse_names
 from shardify.format import Dataset
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import MEMBERS_OF_FIELD, split_key
-from shardify.storage import DamagedDataError, Location, SettingError, Store, open_store
-from shardify.storage.settings import parse_names
+from shardify.storage import Location, Store, open_store
 
 Sample = dict[str, Any]
 Stage = Callable[[Iterable[Any]], Iterator[Any]]

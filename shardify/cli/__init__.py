@@ -6,7 +6,7 @@ import sys
 import typer
 
 from shardify.cli import converting, inspecting, loading
-from shardify.storage import ShardifyError
+from shardify.common.errors import ShardifyError
 
 app = typer.Typer(
     help="Convert video datasets with per-frame cameras into WebDataset shards.",

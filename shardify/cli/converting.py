@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 import shardify
 from shardify.cli.inspecting import Workers, print_table
+from shardify.common.settings import format_size
 from shardify.convert.plan import GroupPlan
 from shardify.manage.copy import copy as copy_dataset
 from shardify.manage.describe import describe
-from shardify.storage.settings import format_size
 
 PLACE = "A path, s3://bucket/prefix or hf://datasets/owner/name[@revision]."
 Scratch = Annotated[

@@ -6,11 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardify.common.errors import DamagedDataError
+from shardify.common.settings import format_size
 from shardify.format.dataset import read_manifest
 from shardify.manage.describe import describe
 from shardify.manage.verify import verify as verify_dataset
-from shardify.storage import DamagedDataError, open_store
-from shardify.storage.settings import format_size
+from shardify.storage import open_store
 
 Dest = Annotated[str, Argument(metavar="DEST", help="A dataset: a path, s3://... or hf://...")]
 Workers = Annotated[int | None, Option(min=1, help="Threads.  [default: all cores]")]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardify.common.arrays import Array
 from shardify.convert.rescale import reduced_size, resize_arrays, resize_rgb
-from shardify.format.arrays import Array, decode_record, encode_array, encode_record
+from shardify.format.arrays import decode_record, encode_array, encode_record
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS, check_frame_size, members_of
 from shardify.format.index import CAMERA_SHAPES, checksum
 from shardify.format.manifest import Encoding

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 
+from shardify.common.errors import SettingError, StorageError
+from shardify.common.settings import format_size
 from shardify.convert.group import Crew
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.manage.progress import Progress
-from shardify.storage import SettingError, StorageError
-from shardify.storage.settings import format_size
 
 Task = Callable[[GroupPlan, Crew], object]
 

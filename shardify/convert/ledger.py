@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from shardify.common.errors import BusyError, MissingFileError, ShardifyError
 from shardify.convert.group import GroupResult
 from shardify.convert.plan import GroupPlan
 from shardify.format import Manifest
@@ -15,7 +16,7 @@ from shardify.manage.publish import CARD
 from shardify.sources import Scene
 from shardify.sources.base import UNLISTED
 from shardify.sources.files import is_clutter
-from shardify.storage import PARTIAL_SUFFIX, BusyError, MissingFileError, ShardifyError, Store
+from shardify.storage import PARTIAL_SUFFIX, Store
 
 JOB = f"{UNFINISHED}/job.json"
 _OUR_FILE = re.compile(

@@ -8,10 +8,18 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from shardify.common.errors import SettingError
+from shardify.common.settings import (
+    available_cores,
+    matches,
+    parse_names,
+    parse_settings,
+    parse_size,
+    read_yaml,
+)
 from shardify.format.fields import BASE_FIELDS, FIELDS
 from shardify.format.manifest import Encoding
-from shardify.storage import Location, SettingError, parse_settings, read_yaml
-from shardify.storage.settings import available_cores, matches, parse_names, parse_size
+from shardify.storage import Location
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from shardify.common.errors import SettingError
 from shardify.convert.options import Options
 from shardify.convert.rescale import reduced_size
 from shardify.convert.splitting import assign_splits
@@ -12,7 +13,6 @@ from shardify.format.fields import DEPTH_FIELDS, FIELDS, NORMAL_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Request, Scene, Source, SourceError
 from shardify.sources.base import UNLISTED
-from shardify.storage import SettingError
 
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""

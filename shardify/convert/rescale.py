@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from shardify.common.arrays import Array
 from shardify.format import Conventions
-from shardify.format.arrays import Array
 from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
 from shardify.format.resample import Taps
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from shardify.common.errors import StorageError
 from shardify.convert import recheck
 from shardify.convert.executors import hire_crew
 from shardify.convert.group import Crew, GroupConverter, GroupResult
@@ -21,7 +22,7 @@ from shardify.format.fields import FIELDS
 from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest, missing_files
 from shardify.manage.publish import check_publishable, seal
 from shardify.sources import Source, SourceError, open_source
-from shardify.storage import FileInfo, Location, StorageError, Store, open_store
+from shardify.storage import FileInfo, Location, Store, open_store
 
 log = logging.getLogger("shardify")
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from shardify.common.errors import SettingError
+from shardify.common.settings import parse_settings
 from shardify.convert.options import Options
 from shardify.sources import Scene
 from shardify.sources.splits import split_by_digest, split_by_rank
-from shardify.storage import SettingError, parse_settings
 
 
 def assign_splits(scenes: Sequence[Scene], options: Options) -> list[str]:

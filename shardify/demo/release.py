@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify.common.arrays import Array
 from shardify.demo.render import make_yard, orbit_pose, render
-from shardify.format.arrays import Array, encode_array, encode_record
+from shardify.format.arrays import encode_array, encode_record
 from shardify.format.png import encode_png
 from shardify.sources.base import intrinsics
 

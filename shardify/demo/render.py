@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 
 SKY_DEPTH = 1e10
 FLOOR_RADIUS = 60

@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from shardify.common.arrays import Array
 from shardify.format.fields import MAX_MEMBER_BYTES
-
-Array = NDArray[Any]
 
 ZSTD_LEVEL = 3
 MAX_RECORD_BYTES = 2**24

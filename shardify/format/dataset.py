@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from shardify.common.errors import DamagedDataError, MissingFileError, SettingError
 from shardify.format.fields import sample_key, stored_name
 from shardify.format.index import Index, Span, checksum
 from shardify.format.manifest import (
@@ -18,14 +19,7 @@ from shardify.format.manifest import (
     SceneInfo,
     decode_manifest,
 )
-from shardify.storage import (
-    DamagedDataError,
-    Location,
-    MissingFileError,
-    SettingError,
-    Store,
-    open_store,
-)
+from shardify.storage import Location, Store, open_store
 
 MEND = "Copy that file again, or delete it and run `shardify convert` again to rebuild it."
 

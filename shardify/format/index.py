@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest as checksum
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 
 __all__ = ["CAMERA_SHAPES", "Index", "SceneNotes", "Span", "checksum", "encode_index"]
 

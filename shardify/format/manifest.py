@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardify.storage import DamagedDataError, FileInfo, ShardifyError
+from shardify.common.errors import DamagedDataError, ShardifyError
+from shardify.storage import FileInfo
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 from shardify.format.index import Span, checksum
 from shardify.format.manifest import MeshInfo
 

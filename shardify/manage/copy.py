@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from shardify.common.errors import DamagedDataError, MissingFileError, ShardifyError
 from shardify.format import Dataset
 from shardify.format.dataset import MEND, read_manifest
 from shardify.format.manifest import (
@@ -15,15 +16,7 @@ from shardify.format.manifest import (
 from shardify.manage.publish import CARD, check_publishable, seal
 from shardify.manage.stream import CheckedStream, for_each_file
 from shardify.sources.files import is_clutter
-from shardify.storage import (
-    PARTIAL_SUFFIX,
-    DamagedDataError,
-    Location,
-    MissingFileError,
-    ShardifyError,
-    Store,
-    open_store,
-)
+from shardify.storage import PARTIAL_SUFFIX, Location, Store, open_store
 from shardify.storage.retry import retrying
 
 WORKERS = 8

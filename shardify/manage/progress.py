@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
-from shardify.storage.settings import format_size
+from shardify.common.settings import format_size
 
 LINE_SECONDS = 10
 

@@ -5,9 +5,10 @@ import re
 import textwrap
 from typing import Any
 
+from shardify.common.errors import MissingFileError, SettingError
 from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, MeshInfo, decode_manifest
-from shardify.storage import MissingFileError, SettingError, Store
+from shardify.storage import Store
 
 CARD = "README.md"
 

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from threading import Event
 from typing import TypeVar
 
+from shardify.common.errors import DamagedDataError, StorageError
 from shardify.format.manifest import StoredFile
 from shardify.manage.progress import Progress
-from shardify.storage import DamagedDataError, StorageError, Store
+from shardify.storage import Store
 
 T = TypeVar("T")
 

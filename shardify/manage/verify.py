@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardify.common.errors import DamagedDataError, MissingFileError
+from shardify.common.settings import available_cores
 from shardify.format import Dataset
 from shardify.format.arrays import decode_array, decode_record
 from shardify.format.dataset import scenes_of
@@ -14,9 +16,8 @@ from shardify.format.index import Span, checksum
 from shardify.format.manifest import GroupInfo, StoredFile
 from shardify.format.png import check_png, decode_png
 from shardify.manage.stream import CheckedStream, for_each_file
-from shardify.storage import DamagedDataError, Location, MissingFileError
+from shardify.storage import Location
 from shardify.storage.retry import retrying
-from shardify.storage.settings import available_cores
 
 
 def verify(

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from shardify.common.errors import SettingError
 from shardify.format.manifest import MANIFEST
 from shardify.sources.base import (
     BadSceneError,
@@ -15,7 +16,7 @@ from shardify.sources.base import (
     SourceError,
 )
 from shardify.sources.files import is_clutter
-from shardify.storage import Location, SettingError, open_store
+from shardify.storage import Location, open_store
 
 __all__ = [
     "BadSceneError",

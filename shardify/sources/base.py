@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shardify.common.arrays import Array
+from shardify.common.errors import ShardifyError
 from shardify.format import Conventions, Credit
-from shardify.format.arrays import Array
 from shardify.format.fields import BASE_FIELDS
 from shardify.format.index import SceneNotes
-from shardify.storage import FileInfo, ShardifyError, Store
+from shardify.storage import FileInfo, Store
 
 if TYPE_CHECKING:
     from shardify.sources.workspace import Workspace

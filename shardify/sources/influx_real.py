@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shardify.common.arrays import Array
 from shardify.format import Credit
-from shardify.format.arrays import Array
 from shardify.format.fields import INTRINSICS, MAX_FRAMES
 from shardify.sources.base import (
     BadSceneError,

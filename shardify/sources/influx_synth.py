@@ -14,8 +14,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from shardify.common.arrays import Array
 from shardify.format import Conventions, Credit
-from shardify.format.arrays import Array, decode_array, decode_record
+from shardify.format.arrays import decode_array, decode_record
 from shardify.format.fields import BASE_FIELDS, NORMAL_FIELDS
 from shardify.sources.base import (
     BadSceneError,

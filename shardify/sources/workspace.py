@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, BinaryIO, TypeVar
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
+from shardify.common.errors import MissingFileError, StorageError
 from shardify.format.manifest import MeshInfo
 from shardify.format.mesh import encode_mesh
 from shardify.sources.base import BadSceneError
-from shardify.storage import FileInfo, MissingFileError, StorageError, Store
+from shardify.storage import FileInfo, Store
 
 T = TypeVar("T")
 

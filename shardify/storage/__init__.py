@@ -3,34 +3,18 @@
 import os
 import re
 
+from shardify.common.errors import SettingError
 from shardify.storage.base import Check, FileInfo, Store
-from shardify.storage.errors import (
-    BusyError,
-    DamagedDataError,
-    MissingFileError,
-    SettingError,
-    ShardifyError,
-    StorageError,
-)
 from shardify.storage.local import PARTIAL_SUFFIX, LocalStore
-from shardify.storage.settings import parse_settings, read_yaml
 
 __all__ = [
     "PARTIAL_SUFFIX",
-    "BusyError",
     "Check",
-    "DamagedDataError",
     "FileInfo",
     "LocalStore",
     "Location",
-    "MissingFileError",
-    "SettingError",
-    "ShardifyError",
-    "StorageError",
     "Store",
     "open_store",
-    "parse_settings",
-    "read_yaml",
 ]
 
 Location = str | os.PathLike[str]

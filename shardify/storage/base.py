@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from shardify.storage.errors import DamagedDataError
+from shardify.common.errors import DamagedDataError
 
 Check = Callable[[memoryview], None]
 """Raises DamagedDataError for wrong bytes, which a remote store then fetches again."""

@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from shardify.storage.errors import StorageError
+from shardify.common.errors import StorageError
 from shardify.storage.process import PerProcess
 
 log = logging.getLogger("shardify")

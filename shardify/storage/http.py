@@ -18,8 +18,8 @@ from urllib.parse import unquote
 import urllib3
 from urllib3 import BaseHTTPResponse
 
+from shardify.common.errors import StorageError
 from shardify.storage.base import Check, Store
-from shardify.storage.errors import StorageError
 from shardify.storage.process import PerProcess
 from shardify.storage.ranges import RangeReader
 from shardify.storage.retry import TransientError, retrying, timeout_seconds

@@ -16,14 +16,14 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
 from urllib3 import BaseHTTPResponse
 
-from shardify.storage.base import FileInfo
-from shardify.storage.errors import (
+from shardify.common.errors import (
     MissingFileError,
     SettingError,
     ShardifyError,
     StorageError,
     staging,
 )
+from shardify.storage.base import FileInfo
 from shardify.storage.http import HttpStore, Target, raise_if_transient, silence_debug_logs
 from shardify.storage.lease import lease
 from shardify.storage.process import PerProcess

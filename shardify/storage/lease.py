@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from shardify.common.errors import BusyError, StorageError
 from shardify.storage.base import Store
-from shardify.storage.errors import BusyError, StorageError
 
 Swap = Callable[[Callable[[bytes | None], bytes]], None]
 """Replaces the file by a function of its content. It raises BusyError if it loses a race."""

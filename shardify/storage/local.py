@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from shardify.common.errors import BusyError, MissingFileError, StorageError
+from shardify.common.settings import format_size
 from shardify.storage.base import Check, FileInfo, Store
-from shardify.storage.errors import BusyError, MissingFileError, StorageError
-from shardify.storage.settings import format_size
 
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a file that is being written, or whose writer was killed."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
-from shardify.storage.errors import DamagedDataError, StorageError
+from shardify.common.errors import DamagedDataError, StorageError
 
 T = TypeVar("T")
 

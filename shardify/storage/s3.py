@@ -17,8 +17,8 @@ from botocore import exceptions
 from botocore.config import Config
 from urllib3 import BaseHTTPResponse
 
+from shardify.common.errors import BusyError, MissingFileError, SettingError, StorageError, staging
 from shardify.storage.base import FileInfo
-from shardify.storage.errors import BusyError, MissingFileError, SettingError, StorageError, staging
 from shardify.storage.http import HttpStore, Target, raise_if_transient, silence_debug_logs
 from shardify.storage.lease import lease
 from shardify.storage.process import PerProcess

@@ -9,9 +9,9 @@ from loaders import Augmenter, ClipLoader
 from loaders.augment import Lens, Resize
 from loaders.augment.augmenter import Draws
 from loaders.augment.geometry import crop_box, make_geometry, size_for_aspect
-from loaders.augment.keyed import Keys
 from loaders.augment.lens import draw_lenses, solve_radial
 from shardify import ShardifyError
+from shardify.common.keyed import Keys
 from tests.helpers import DATA, FULL_SCENE, pixel_centres, project, world_points
 
 GOLDEN = json.loads((DATA / "recipe/geometry.json").read_text())

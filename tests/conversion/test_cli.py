@@ -6,10 +6,10 @@ import sys
 import pytest
 from PIL import Image
 
+from shardify.common.errors import ShardifyError
 from shardify.manage import progress
 from shardify.manage.copy import copy
 from shardify.manage.verify import verify
-from shardify.storage import ShardifyError
 from tests.helpers import DATA, FULL_SCENE, copy_of, digests, find_member, flip_byte, run
 
 RELEASE = DATA / "influx-synth/release"

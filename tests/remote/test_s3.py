@@ -16,9 +16,10 @@ import pytest
 import loaders.wds
 from loaders import ClipLoader
 from shardify import ShardifyError
+from shardify.common.errors import BusyError
 from shardify.manage.copy import copy
 from shardify.manage.verify import verify
-from shardify.storage import BusyError, open_store
+from shardify.storage import open_store
 from tests.helpers import DATA, assert_same_batches, convert, digests, numbered_dataset, run
 from tests.loading.test_wds import staged
 from tests.servers.proxy import FAULTS

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
+from shardify.common.errors import SettingError
 from shardify.format.fields import check_frame_size
 from shardify.format.index import Part, SceneNotes
 from shardify.format.png import check_png, decode_grey_png
@@ -23,7 +24,6 @@ from shardify.sources.syn4d.records import Records
 from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
 from shardify.sources.video import Picture, counted, rgb_frames
 from shardify.sources.workspace import Workspace
-from shardify.storage import SettingError
 
 MAX_PARTS = 255
 _OWN_FILE = re.compile(

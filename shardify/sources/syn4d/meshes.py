@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 from shardify.format.index import Part
 from shardify.sources.base import BadSceneError
 from shardify.sources.files import Entry, read_json

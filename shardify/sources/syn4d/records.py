@@ -5,7 +5,7 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 from shardify.format.fields import MAX_MEMBER_BYTES
 from shardify.sources.base import reading
 

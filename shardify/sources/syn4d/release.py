@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from shardify.common.errors import ShardifyError
 from shardify.format import Conventions, Credit
 from shardify.sources.base import (
     UNLISTED,
@@ -33,7 +34,7 @@ from shardify.sources.files import (
 )
 from shardify.sources.syn4d.clip import Clip, is_needed
 from shardify.sources.workspace import Workspace
-from shardify.storage import FileInfo, ShardifyError, Store, open_store
+from shardify.storage import FileInfo, Store, open_store
 
 ARCHIVE = ".tar.zst"
 CAMERAS = re.compile(r"(?:(.*)/)?ground_truth/meta_exr_csv/([^/]+)_camera\.csv")

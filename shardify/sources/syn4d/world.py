@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify.format.arrays import Array
+from shardify.common.arrays import Array
 from shardify.sources.base import Camera, intrinsics
 
 NEGATE_Y = np.diag([1.0, -1, 1])

@@ -4,11 +4,9 @@ import zlib
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
+from shardify.common.arrays import Floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -28,7 +26,7 @@ class Keys:
 
     @classmethod
     def of(cls, seed: int) -> "Keys":
-        return cls(_mix(np.array([seed % 2**64], np.uint64) + _GOLDEN))
+        return cls(_mix(np.array([int(seed) % 2**64], np.uint64) + _GOLDEN))
 
     def __getitem__(self, index: Any) -> "Keys":
         return Keys(self.values[index])
@@ -47,21 +45,3 @@ class Keys:
     def generator(self) -> np.random.RandomState:
         """For whole permutations. NumPy never changes this legacy class's streams."""
         return np.random.RandomState(np.random.PCG64(int(self.values.item())))
-
-
-def between(uniform: Floats, bounds: tuple[float, float]) -> Floats:
-    return bounds[0] + uniform * (bounds[1] - bounds[0])
-
-
-def normal(uniform: Floats) -> Floats:
-    return np.asarray(torch.special.ndtri(torch.from_numpy(uniform)).numpy())
-
-
-def truncated_normal(
-    uniform: Floats, mean: ArrayLike, std: float, bounds: tuple[float, float]
-) -> Floats:
-    centre = np.broadcast_to(np.asarray(mean, np.float64), uniform.shape)
-    low, high = torch.special.ndtr(
-        torch.from_numpy(np.stack([(b - centre) / std for b in bounds]))
-    ).numpy()
-    return np.asarray(np.clip(centre + std * normal(low + uniform * (high - low)), *bounds))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 import msgspec.inspect
 
-from shardify.storage.errors import SettingError
+from shardify.common.errors import SettingError
 
 T = TypeVar("T")
 

@@ -1,0 +1,18 @@
+"""Names for the array types."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Pixels = NDArray[np.uint8]
+
+AnyArray = Any
+"""A NumPy array or a torch tensor. Code that takes both gets their module as `xp`."""
+
+Size = tuple[int, int]
+"""(H, W)"""
