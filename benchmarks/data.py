@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 import shardify
+from shardify.codecs.npy import encode_array
+from shardify.codecs.npz import encode_record
 from shardify.demo.release import write_archive, write_normals, zoom_shot
-from shardify.format.arrays import encode_array, encode_record
 
 HD = (720, 1280)
 DISTINCT = 4

@@ -17,21 +17,30 @@ from msgspec.structs import replace
 from benchmarks.data import converted, write_synth
 from loaders import ClipLoader
 from shardify.format import Dataset
-from shardify.format.index import CAMERA_SHAPES, encode_index
+from shardify.format.index import Members, PackedArray, decode_index, encode_index
 from shardify.format.manifest import StoredFile, encode_manifest
 
 SCENES_PER_GROUP = 36
 
 
+def tiled(packed: PackedArray, rows: np.ndarray) -> PackedArray:
+    return PackedArray.of(packed.array()[rows], packed.dtype)
+
+
 def enlarge(small: Path, dest: Path, scenes: int) -> None:
     dataset = Dataset(small)
     (group,), (scene,) = dataset.manifest.groups, dataset.scenes
-    index, groups = dataset.index(group), []
+    index, groups = decode_index(dataset.store.read(group.index.path)), []
     for number, first in enumerate(range(0, scenes, SCENES_PER_GROUP)):
         count, name = min(SCENES_PER_GROUP, scenes - first), f"train/{number:05d}"
         rows = np.tile(np.arange(scene.info.frames), count)
-        cameras = {key: index.camera(key, rows) for key in CAMERA_SHAPES}
-        data = encode_index(np.arange(len(rows)) // 720, index.members[rows], cameras, {})
+        larger = replace(
+            index,
+            shard=PackedArray.of(np.arange(len(rows)) // 720, "<u4"),
+            members={key: Members(tiled(m.spans, rows)) for key, m in index.members.items()},
+            cameras={key: tiled(values, rows) for key, values in index.cameras.items()},
+        )
+        data = encode_index(larger)
         (dest / name).mkdir(parents=True)
         (dest / name / "group.idx").write_bytes(data)
         shards = [replace(group.shards[0], path=f"{name}/{n}.tar", samples=720) for n in range(12)]

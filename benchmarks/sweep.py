@@ -27,7 +27,7 @@ from shardify.manage.verify import verify
 def bare_inflate_ms(dataset: Path) -> float:
     opened = Dataset(dataset)
     (png,), (height, width) = (
-        opened.read([opened.span(opened.scenes[0], 0, "png")]),
+        opened.read([opened.locate(opened.scenes[0], 0, "rgb").span]),
         opened.scenes[0].info.size,
     )
     best = float("inf")

@@ -12,9 +12,10 @@ import shardify
 from benchmarks.data import HD, renders
 from benchmarks.timing import count_frames, race, report
 from loaders import ClipLoader
-from loaders.buffers import BufferPool
+from loaders.stages.buffers import BufferPool
 from loaders.tracks.query import decode_tracks
-from shardify.format.index import Part, SceneNotes
+from loaders.tracks.views import View
+from shardify.format.notes import SceneNotes, SceneObject
 from shardify.sources.base import SceneDetails
 
 LENGTH = 24
@@ -55,7 +56,9 @@ class Sheet(shardify.Source):
     def frames(self, workspace: object) -> Iterator[object]:
         vertices, faces, binding, depth = waving_sheet(self.length)
         workspace.add_mesh("sheet", vertices, faces, redistributable=True)
-        yield SceneDetails((), tuple(range(self.length)), SceneNotes((Part("sheet", "sheet"),)))
+        yield SceneDetails(
+            (), tuple(range(self.length)), SceneNotes((SceneObject("sheet", "sheet"),))
+        )
         for time in range(self.length):
             placement = np.append(time, np.eye(4)[:3])[None]
             arrays = {
@@ -106,14 +109,13 @@ def main() -> None:
 
         options = {"clip_length": LENGTH, "device": "cpu"}
         (batch,) = ClipLoader(dataset, fields="bindings", **options)
-        decode = partial(
-            decode_tracks,
-            batch,
-            batch["bindings"][:, 0],
-            0,
-            distorted=False,
-            empty=BufferPool(2**30).tensor,
-        )
+        rows, columns = torch.meshgrid(*(torch.arange(float(n)) for n in HD), indexing="ij")
+        empty = BufferPool(2**30).tensor
+
+        def decode() -> tuple[torch.Tensor, torch.Tensor]:
+            plane = View(batch, 0, models=()).unproject(columns.flatten(), rows.flatten())
+            return decode_tracks(batch, batch["bindings"][:, 0], 0, plane=plane, empty=empty)
+
         plain = partial(plain_numpy, *waving_sheet(LENGTH))
         np.testing.assert_allclose(decode()[0][0].transpose(1, 2), plain(), atol=1e-4)
         loader = ClipLoader(dataset, fields="tracks", steps_per_epoch=6, **options)

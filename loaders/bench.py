@@ -5,7 +5,7 @@ import time
 import torch
 
 from loaders.clip_loader import ClipLoader
-from loaders.stats import Stats
+from loaders.stages.stats import Stats
 
 
 def measure(loader: ClipLoader, seconds: float) -> tuple[float, Stats]:

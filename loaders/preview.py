@@ -11,17 +11,17 @@ from torch import Tensor
 
 from loaders.augment.config import Augment, load_config
 from loaders.clip_loader import ClipLoader
-from loaders.settings import parse_fields
 from loaders.tracks.views import View
-from shardify.common.settings import matches
+from shardify.common.settings import matches, parse_names
 from shardify.format import Dataset
-from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
+from shardify.format.schema import Schema
 from shardify.storage import Location
 
 TILE_WIDTH, GAP, LABEL_HEIGHT = 280, 6, 18
 GRID_CELLS = 10
 TRACKED_POINTS = 300
-DEPTH_COLOURS = np.array([[30, 20, 80], [50, 110, 160], [60, 190, 140], [250, 230, 60]])
+SUPERSEDED = {"depth": "depth_sharp", "normal": "normal_sharp"}
+"""By default, a field is left out if its sharp version is shown."""
 
 Tile = tuple[Image.Image, str]
 
@@ -44,9 +44,9 @@ def preview_png(
     ]
     infos = infos or [scene.info for scene in dataset.scenes]  # the loader explains the mismatch
     richest = max((info.fields for info in infos), key=len)
-    if fields is None:
-        kinds = DEPTH_FIELDS[::-1], NORMAL_FIELDS[::-1], ("tracks",)
-        fields = " ".join(next((field for field in kind if field in richest), "") for kind in kinds)
+    schema = Schema(dataset.manifest.groups)
+    shown = {*schema.array_fields, "tracks"}
+    chosen = [f for f in richest if f in shown and SUPERSEDED.get(f) not in richest]
     sequences = [info.sequence for info in infos if info.sequence]
     if views is None and len(set(sequences)) < len(sequences):
         views = 2
@@ -58,7 +58,7 @@ def preview_png(
         location,
         split,
         scenes=scenes,
-        fields=("rgb", "rays", *parse_fields(fields)),
+        fields=("rgb", "rays", *(chosen if fields is None else parse_names(fields))),
         batch_size=clips,
         clip_length=length,
         clip_stride=max(1, min(20, shortest // length)),
@@ -74,11 +74,11 @@ def preview_png(
         world_size=1,
     )
     out = io.BytesIO()
-    contact_sheet(next(iter(loader))).save(out, "png")
+    contact_sheet(next(iter(loader)), schema).save(out, "png")
     return out.getvalue()
 
 
-def contact_sheet(batch: Mapping[str, Any]) -> Image.Image:
+def contact_sheet(batch: Mapping[str, Any], schema: Schema) -> Image.Image:
     """For each clip and view: its frames, then the other fields. It needs `rgb`, as uint8."""
     names = np.ravel(batch["scene"]).tolist()
     lead = batch["K"].ndim - 3
@@ -87,14 +87,15 @@ def contact_sheet(batch: Mapping[str, Any]) -> Image.Image:
         for k, v in batch.items()
         if torch.is_tensor(v) and v.ndim > lead
     }
-    rows = [list(_tiles({k: v[n] for k, v in tensors.items()})) for n in range(len(names))]
+    rows = [list(_tiles({k: v[n] for k, v in tensors.items()}, schema)) for n in range(len(names))]
     height = round(TILE_WIDTH * batch["rgb"].shape[-2] / batch["rgb"].shape[-1])
     step_x, step_y = TILE_WIDTH + GAP, height + 2 * LABEL_HEIGHT + GAP
     sheet = Image.new("RGB", (GAP + step_x * len(rows[0]), GAP + step_y * len(rows)), (24, 24, 28))
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     for row, (name, tiles) in enumerate(zip(names, rows, strict=True)):
         top = GAP + row * step_y
-        draw.text((GAP, top), name, (255, 255, 255), font)
+        values = [f"{n} {_brief(tensors[n][row, 0])}" for n in schema.value_fields if n in tensors]
+        draw.text((GAP, top), "   ".join([name, *values]), (255, 255, 255), font)
         for column, (picture, label) in enumerate(tiles):
             left = GAP + column * step_x
             sheet.paste(
@@ -105,7 +106,12 @@ def contact_sheet(batch: Mapping[str, Any]) -> Image.Image:
     return sheet
 
 
-def _tiles(clip: dict[str, Tensor]) -> Iterator[Tile]:
+def _brief(value: Tensor) -> str:
+    numbers = " ".join(f"{number:.6g}" for number in value.flatten()[:4].tolist())
+    return numbers + " ..." * (value.numel() > 4)
+
+
+def _tiles(clip: dict[str, Tensor], schema: Schema) -> Iterator[Tile]:
     pictures = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip["rgb"]]
     for time, picture in enumerate(pictures):
         focal, k1 = clip["K"][time, 0, 0], clip["distortion"][time, 0]
@@ -113,16 +119,12 @@ def _tiles(clip: dict[str, Tensor]) -> Iterator[Tile]:
         yield picture, f"frame {clip['frame'][time]}   {camera}"
     if "rays" in clip:
         yield _lens_grid(pictures[0], clip["rays"][0]), "straight lines through the lens"
-    for name in DEPTH_FIELDS:
-        if name in clip:
-            yield _depth(clip[name][0].numpy(), name)
-    for name in NORMAL_FIELDS:
-        if name in clip:
-            normals = clip[name][0].permute(1, 2, 0)
-            colours = (
-                (normals * torch.tensor([1, -1, -1]) + 1) * 127.5 * normals.any(-1, keepdim=True)
-            )
-            yield Image.fromarray(colours.byte().numpy()), name
+    for name in schema.map_fields:
+        if name in clip and name != "rgb":
+            first = clip[name][0]
+            array = (first.movedim(0, -1) if first.ndim == 3 else first).numpy()
+            colours, remark = schema.map_kind(name).paint(array)
+            yield Image.fromarray(colours), f"{name}, {remark}" if remark else name
     if "tracks" in clip:
         yield _tracks(pictures[-1], clip), "tracks of moving points, in the last frame"
 
@@ -135,19 +137,6 @@ def _lens_grid(picture: Image.Image, rays: Tensor) -> Image.Image:
     return Image.fromarray(
         np.where(lines[..., None], np.array([255, 235, 60], np.uint8), np.asarray(picture) // 2)
     )
-
-
-def _depth(depth: Any, name: str) -> Tile:
-    known = depth > 0
-    near, far = np.quantile(depth[known], [0, 0.98]) if known.any() else (1, 1)
-    closeness = np.log(far / depth.clip(near)) / max(np.log(far / near), 1e-6)
-    stops = np.linspace(0, 1, len(DEPTH_COLOURS))
-    colours = np.stack(
-        [np.interp(closeness, stops, channel) for channel in DEPTH_COLOURS.T], axis=-1
-    )
-    return Image.fromarray(
-        (colours * known[..., None]).astype(np.uint8)
-    ), f"{name}, {near:.1f} to {far:.0f} m"
 
 
 def _tracks(picture: Image.Image, clip: dict[str, Tensor]) -> Image.Image:

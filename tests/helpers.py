@@ -57,7 +57,7 @@ class Numbered(shardify.Source):
         for frame in range(self.lengths[scene]):
             K = [[width + frame, 0, width / 2], [0, width + frame, height / 2], [0, 0, 1]]
             camera = shardify.Camera(K, np.zeros(4), np.eye(4))
-            depth = np.full(self.size, 1 + frame, np.float32)
+            depth = np.full(self.size, 1 + frame, np.float32) if "depth" in self.fields else None
             yield shardify.Frame(numbered_frame(scene, frame, self.size), camera, {"depth": depth})
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from shardify.common.errors import SettingError
-from shardify.common.settings import parse_settings, read_yaml
+from shardify.common.settings import parse_settings, plain, read_yaml
 
 Range = tuple[float, float]
 POSITIVE = (1e-9, math.inf)
@@ -186,22 +186,16 @@ def load_config(augment: Augment) -> AugmentConfig:
     elif isinstance(augment, str):
         augment = {"preset": augment}
     if not isinstance(augment, Mapping):
-        return parse_settings(_plain(augment or {}), AugmentConfig, place)
-    changes = _plain(augment)
+        return parse_settings(augment or {}, AugmentConfig, place)
+    changes = plain(augment)
     preset = changes.pop("preset", None)
     if preset not in (None, *PRESETS):
         raise SettingError(
             f"{place}: there is no preset {preset!r}. Choose one of {', '.join(PRESETS)}, "
             "or give a .yaml file."
         )
-    base = _plain(PRESETS[preset]) if preset else {}
+    base = plain(PRESETS[preset]) if preset else {}
     return parse_settings(_merge(base, changes), AugmentConfig, place)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from loaders.augment.camera import keeps_rising, radial_gain
 from loaders.augment.config import Lens
 from loaders.augment.distributions import normal, truncated_normal
 from shardify.common.arrays import Flags, Floats
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
+from shardify.lenses import OpenCv
 
 REFERENCE_DIAGONAL = math.hypot(720, 1280)
 MIN_SLOPE = 0.1
@@ -36,6 +36,11 @@ def solve_radial(
     at_corner, at_top = corner_px / (focal * corner**3), top_px / (focal * top**3)
     k2 = (at_corner - at_top) / (corner**2 - top**2)
     return at_top - k2 * top**2, k2
+
+
+def refocused(lens: Floats, ratio: Floats) -> Floats:
+    """The same draw, solved for a focal length that is `ratio` times as long."""
+    return np.asarray(lens * ratio[..., None] ** np.array([2, 4, 0, 0]))
 
 
 def draw_lenses(config: Lens, keys: Keys, focal: Floats, size: Floats, reach: Floats) -> Floats:
@@ -71,11 +76,11 @@ def draw_lenses(config: Lens, keys: Keys, focal: Floats, size: Floats, reach: Fl
 
 def _invertible(lens: Floats, reach: Floats) -> Flags:
     """Whether the device's own solver finds the true inverse all the way out."""
-    k1, k2 = lens[..., 0], lens[..., 1]
+    radial = OpenCv(lens[..., 0], lens[..., 1])
     tangential_margin = 1 + 4 * np.abs(lens[..., 2:]).sum(axis=-1) * reach
     distorted = _PROBES * (reach * tangential_margin) ** 2
     with np.errstate(all="ignore"):
-        gain = radial_gain(distorted, k1, k2)
+        gain = radial.radial_gain(distorted)
         r2 = distorted * gain**2
-        solved = np.abs(gain * (1 + r2 * (k1 + k2 * r2)) - 1) < 2e-7
-        return np.asarray((solved & (gain > 0) & keeps_rising(r2, k1, k2, MIN_SLOPE)).all(axis=0))
+        solved = np.abs(gain * (1 + r2 * (radial.k1 + radial.k2 * r2)) - 1) < 2e-7
+        return np.asarray((solved & (gain > 0) & radial.keeps_rising(r2, MIN_SLOPE)).all(axis=0))

@@ -1,4 +1,4 @@
-"""Drawing the colour and noise steps on the host, and running them in order."""
+"""Drawing the colour and noise effects on the host, and running them in order."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,26 +22,26 @@ NOISE_STRIDE = 2_592_223
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Effect:
     apply: Callable[[Tensor, Floats], Tensor]
     chosen: Flags
     draws: Floats
 
-    def __getitem__(self, rows: Any) -> "Step":
-        return Step(self.apply, self.chosen[rows], self.draws[rows])
+    def __getitem__(self, rows: Any) -> "Effect":
+        return Effect(self.apply, self.chosen[rows], self.draws[rows])
 
 
-def draw_steps(config: Photometric, keys: Keys, length: int, reduction: Floats) -> list[Step]:
+def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats) -> list[Effect]:
     """For clips of `length` frames. `reduction` and the results have a row for each frame."""
     time = np.arange(length)
     frame_keys = keys.child("colour")[:, None].child(time * config.per_frame)
     uniform = iter(frame_keys.uniform(40).reshape(8, 5, -1))
     starts = keys.child("noise").uniform(2)[..., None] * noise.BANK_SIZE // 1
     offsets = ((starts + time * NOISE_STRIDE) % noise.BANK_SIZE).reshape(2, -1)
-    steps = []
+    effects = []
 
     def add(apply: Callable[[Tensor, Floats], Tensor], chosen: Flags, *draws: Any) -> None:
-        steps.append(Step(apply, chosen, np.column_stack(draws)))
+        effects.append(Effect(apply, chosen, np.column_stack(draws)))
 
     u = next(uniform)
     if gamma := config.gamma:
@@ -86,15 +86,15 @@ def draw_steps(config: Photometric, keys: Keys, length: int, reduction: Floats) 
     if sensor := config.sensor_noise:
         values = between(u[1], sensor.intensity), between(u[2], sensor.hue)
         add(noise.sensor_noise, u[0] < sensor.chance, *values, offsets[1], reduction)
-    return steps
+    return effects
 
 
-def run_steps(rgb: Tensor, steps: list[Step]) -> Tensor:
-    """Overwrites `rgb`. The host knows who drew a step, so the others cost nothing."""
-    for step in steps:
-        rows = np.flatnonzero(step.chosen)
+def apply_effects(rgb: Tensor, effects: list[Effect]) -> Tensor:
+    """Overwrites `rgb`. The host knows who drew an effect, so the others cost nothing."""
+    for effect in effects:
+        rows = np.flatnonzero(effect.chosen)
         if len(rows) == len(rgb):
-            rgb = step.apply(rgb, step.draws).clamp_(0, 1)
+            rgb = effect.apply(rgb, effect.draws).clamp_(0, 1)
         elif len(rows):
-            put_rows(rgb, rows, step.apply(take_rows(rgb, rows), step.draws[rows]).clamp_(0, 1))
+            put_rows(rgb, rows, effect.apply(take_rows(rgb, rows), effect.draws[rows]).clamp_(0, 1))
     return rgb

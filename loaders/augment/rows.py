@@ -1,5 +1,7 @@
 """Moving host values to the device, and picking rows by host indices, with no synchronisation."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -7,20 +9,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardify.common.arrays import Array
+
 Rows = NDArray[np.intp]
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+def upload(values: Array, device: torch.device) -> Tensor:
     """Floats arrive as float32."""
-    tensor = torch.from_numpy(
-        np.array(values, np.float32 if values.dtype.kind == "f" else None, order="C")
-    )
+    dtype = np.float32 if values.dtype.kind == "f" else None
+    return upload_exact(np.array(values, dtype, order="C"), device)
+
+
+def upload_exact(values: Array, device: torch.device) -> Tensor:
+    """On the CPU, the result shares the memory of `values`."""
+    tensor = torch.from_numpy(values)
+    if device.type == "cpu":
+        return tensor
     if device.type == "cuda":  # a copy from pageable memory would wait for the stream
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
-def columns(values: NDArray[Any], device: torch.device, dims: int) -> tuple[Tensor, ...]:
+@cache
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def columns(values: Array, device: torch.device, dims: int) -> tuple[Tensor, ...]:
     """A (N, k) table as k tensors of shape (N, 1, ...), with `dims` dimensions each."""
     return upload(values.T.reshape(*values.T.shape, *[1] * (dims - 1)), device).unbind()
 
@@ -43,7 +59,7 @@ def put_rows(tensor: Tensor, rows: Rows, values: Tensor) -> None:
         tensor.index_copy_(0, upload(rows, tensor.device), values.to(tensor.dtype))
 
 
-def group_rows(keys: NDArray[Any]) -> dict[tuple[Any, ...], Rows]:
+def group_rows(keys: Array) -> dict[tuple[Any, ...], Rows]:
     """The rows that share each distinct row of the (N, k) table `keys`."""
     if (keys == keys[0]).all():
         return {tuple(keys[0].tolist()): np.arange(len(keys))}

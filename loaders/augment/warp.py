@@ -1,191 +1,189 @@
-"""Applying a Geometry to every field, on the device."""
+"""A Geometry on the device: the one mapping that all of a frame's fields, and tracks, share."""
 
-from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from loaders.augment.camera import distort, keeps_rising, undistort
-from loaders.augment.geometry import TANGENTIAL_STEPS, Geometry, Size, crop_box
-from loaders.augment.lazy import lazy
-from loaders.augment.rows import Rows, columns, group_rows, take_rows, upload
-from shardify.common.arrays import Floats
-from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS
-from shardify.format.resample import Taps
+from loaders.augment.geometry import Geometry
+from loaders.augment.pictures import centre_crop, crop_and_resize, reduce_for_warp, warp_reduced
+from loaders.augment.rows import Rows, columns, group_rows, upload
+from shardify.common.arrays import Array, Floats, Size
+from shardify.common.lazy import lazy
+from shardify.kinds import MapKind, PixelMapping
+from shardify.kinds.mapping import Points
+from shardify.lenses import OpenCv, Projection, lens_models
+from shardify.lenses.base import Direction
+from shardify.lenses.projection import at_unit_depth
 
-LEVELS_PER_OCTAVE = 4
-"""Frames share a reduction, so that a batch needs only a few whatever its zooms."""
-MAX_REDUCTION = 32
-"""In one step: CUDA's kernel keeps the whole filter in shared memory."""
-GIVEN_LENS_STEPS = (12, 4)
-"""Radial and tangential Newton steps for a lens that came with the data."""
+BAND_PIXELS = 140_000
+"""On the CPU a large output is made in bands, whose temporaries stay small and in the cache."""
+
+_SCALES_AND_SHIFTS = (0, 1, 0, 1), (0, 1, 2, 2)
 
 
-class _Kind(NamedTuple):
+class _Case(NamedTuple):
     plain: bool
     """Only the centre crop and a resize."""
     new_lens: bool
-    given_lens: bool
-    tangential: bool
 
 
-class Warp:
-    """Frames that need the same operations: one source size and one kind of lens."""
+class Warp(PixelMapping):
+    """Frames that need the same operations: one source size, and lenses of one form."""
 
-    def __init__(self, geometry: Geometry, source: Size, device: torch.device, kind: _Kind) -> None:
-        self._geometry, self._source, self._device, self._kind = geometry, source, device, kind
-        self.borrows = kind.plain and geometry.box[0, :1:-1].tolist() == list(geometry.size)
-        """Whether RGB comes back as a view of the input."""
-        self._is_identity = self.borrows and geometry.size == source
+    def __init__(
+        self,
+        geometry: Geometry,
+        source: Size,
+        device: torch.device,
+        case: _Case,
+        band: slice = slice(None),
+        prepared: dict[int, tuple[Tensor, Any]] | None = None,
+    ) -> None:
+        super().__init__(torch, source)
+        self.geometry, self.band = geometry, band
+        """The rows of the output that it makes."""
+        self._device, self._case = device, case
+        self._prepared = {} if prepared is None else prepared
+        self._is_identity = case.plain and geometry.size == source
 
-    def __call__(self, images: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-        """`images` are (N, [C,] H, W). RGB comes back as uint8, or as float32 in [0, 1]."""
-        result = dict(images)
-        if not self._is_identity:
-            resample = {
-                "rgb": self._rgb,
-                **dict.fromkeys(DEPTH_FIELDS, self._depth),
-                **dict.fromkeys(NORMAL_FIELDS, self._normals),
-            }
-            for name, image in images.items():
-                result[name] = resample.get(name, self._labels)(image)
-        if "rays" in wanted:
-            x, y = self._undistorted
-            z = (x * x + y * y).add_(1).rsqrt_()
-            result["rays"] = torch.stack([x * z, y * z, z], dim=1)
-        return result
+    @property
+    def is_plain(self) -> bool:
+        return self._case.plain
+
+    def bands(self) -> Iterator["Warp"]:
+        height, width = self.geometry.size
+        count = -(-height * width // BAND_PIXELS) if self._device.type == "cpu" else 1
+        rows = -(-height // count)
+        for top in range(0, height, rows):
+            band = slice(top, top + rows)
+            yield Warp(self.geometry, self.source, self._device, self._case, band, self._prepared)
+
+    def resample(self, kind: MapKind, maps: Tensor) -> Tensor:
+        """(N, [C,] H, W) to the output's. Pictures are not masked yet, and may be views."""
+        if self._is_identity and maps.shape[-2:] == self.source:
+            return maps[..., self.band, :]
+        if kind.name == "colour":
+            return self.bicubic(maps)
+        result: Tensor = kind.resample(self, self._once(maps, _packed))
+        if self.geometry.flipped.any():
+            kind.mirror(result, self._mirror_signs)
+        if self.valid is None:
+            return result
+        none = result.new_full((), kind.none if result.is_floating_point() else 0)
+        return result.where(self.valid[:, None] if result.ndim == 4 else self.valid, none)
+
+    def rays(self) -> Tensor:
+        """(N, 3, h, w), of unit length."""
+        x, y, z = self.directions
+        scale = (x * x + y * y).add_(z * z).rsqrt_()
+        is_one = isinstance(z, float) and z == 1
+        return torch.stack([x * scale, y * scale, scale if is_one else z * scale], dim=1)
 
     @lazy
     def valid(self) -> Tensor | None:
         """None if every pixel is."""
-        if self._kind.plain:
+        if self._case.plain:
             return None
-        (x, y), (height, width) = self._positions, self._source
-        return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
+        (x, y), (height, width) = self._positions, self.source
+        return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)  # type: ignore[no-any-return]
 
     @lazy
-    def _pixels(self) -> tuple[Tensor, Tensor]:
-        height, width = self._geometry.size
+    def directions(self) -> Direction:
+        """Each output pixel's; NaN if the camera does not tell."""
+        projection = _projection(self.geometry, self.geometry.K, self._device, self._case.new_lens)
+        return projection.unproject(*self.pixels())
+
+    def pixels(self) -> Points:
+        return self._pixels
+
+    def positions(self) -> Points:
+        return self._positions
+
+    def frame_numbers(self) -> Tensor:
+        return torch.arange(len(self.geometry.box), device=self._device)[:, None, None]
+
+    def in_next_frame(self, x: Tensor, y: Tensor) -> Points:
+        following = self.geometry.following
+        assert following, "a kind that calls this must set `looks_ahead`"
+        if not following.new_lens.any():
+            return self._transformed(following.image_from_source, x, y)
+        # The frames without a new lens have zeros for one, and may have no K.
+        K = np.where(following.new_lens[:, None, None], following.K, np.eye(3))
+        x, y = self._transformed(np.linalg.inv(K) @ following.image_from_source, x, y)
+        return _projection(following, K, self._device, True).project(x, y, 1.0)
+
+    def bicubic(self, pictures: Tensor) -> Tensor:
+        """As uint8, or as float32 in [0, 1]."""
+        geometry = self.geometry
+        if self._case.plain and pictures.shape[-2:] == self.source:
+            resized = self._once(pictures, lambda p: crop_and_resize(p, geometry))
+            return resized[..., self.band, :]  # type: ignore[no-any-return]
+        reduced = self._once(pictures, lambda p: reduce_for_warp(p, geometry, self.source))
+        return warp_reduced(reduced, *self._positions, self.source)
+
+    @lazy
+    def _pixels(self) -> Points:
+        height, width = self.geometry.size
         centres = torch.arange(max(height, width), dtype=torch.float32, device=self._device) + 0.5
-        return centres[None, None, :width], centres[None, :height, None]
+        return centres[None, None, :width], centres[None, :height, None][:, self.band]
 
     @lazy
-    def _undistorted(self) -> tuple[Tensor, Tensor]:
-        """Each output pixel's direction at z = 1; NaN if the camera does not tell."""
-        K = self._geometry.K
-        table = np.column_stack([K[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._geometry.distortion])
-        fx, fy, cx, cy, *coefficients = columns(table, self._device, 3)
-        lens, (u, v) = tuple(coefficients), self._pixels
-        xd, yd = (u - cx) / fx, (v - cy) / fy
-        if self._kind.new_lens:
-            return undistort(
-                xd, yd, lens, tangential_steps=TANGENTIAL_STEPS * self._kind.tangential
-            )
-        if not self._kind.given_lens:
-            return xd, yd
-        x, y = undistort(xd, yd, lens, *GIVEN_LENS_STEPS)
-        back_x, back_y = distort(x, y, *lens)
-        solved = ((back_x - xd) * fx).abs() + ((back_y - yd) * fy).abs() < 0.01
-        solved &= keeps_rising(x * x + y * y, lens[0], lens[1])
-        return x.where(solved, torch.nan), y.where(solved, torch.nan)
+    def _positions(self) -> Points:
+        source_from_image = np.linalg.inv(self.geometry.image_from_source)
+        if not self._case.new_lens:
+            return self._transformed(source_from_image, *self._pixels)
+        # The source is a pinhole image.
+        x, y = at_unit_depth(torch, self.directions)
+        return self._transformed(source_from_image @ self.geometry.K, x, y)
 
     @lazy
-    def _positions(self) -> tuple[Tensor, Tensor]:
-        """Where each output pixel lies in the source."""
-        mapping = np.linalg.inv(self._geometry.image_from_source)
-        if self._kind.new_lens:
-            mapping = mapping @ self._geometry.K
-        x, y = self._undistorted if self._kind.new_lens else self._pixels
-        sx, sy, ox, oy = columns(mapping[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._device, 3)
-        return x * sx + ox, y * sy + oy
+    def _mirror_signs(self) -> Tensor:
+        return upload(np.where(self.geometry.flipped, -1.0, 1.0)[:, None, None], self._device)
 
-    @lazy
-    def _taps(self) -> Taps:
-        image = torch.arange(len(self._geometry.box), device=self._device)[:, None, None]
-        return Taps(torch, *self._positions, image, self._source)
+    def _transformed(self, affine: Array, x: Tensor, y: Tensor) -> Points:
+        table = affine[(slice(None), *_SCALES_AND_SHIFTS)]
+        scale_x, scale_y, shift_x, shift_y = columns(table, self._device, 3)
+        return x * scale_x + shift_x, y * scale_y + shift_y
 
-    def _rgb(self, rgb: Tensor) -> Tensor:
-        geometry, (height, width) = self._geometry, self._source
-        if self._kind.plain:
-            left, top, across, down = geometry.box[0].astype(int).tolist()
-            return _resized(rgb[..., top : top + down, left : left + across], geometry.size)
-        x, y = self._positions
-        x, y = x * (2 / width) - 1, y * (2 / height) - 1
-        shape = (len(rgb), *geometry.size)
-        grid = torch.stack([x.expand(shape), y.expand(shape)], dim=-1)
-
-        def warp(rows: Rows, size: tuple[int, ...]) -> Tensor:
-            reduced = to_unit_float(_resized(take_rows(rgb, rows), size))
-            return functional.grid_sample(
-                reduced, take_rows(grid, rows), "bicubic", "border", align_corners=False
-            )
-
-        # The whole source is reduced to about the output's scale, and then warped.
-        base = _centre_crop(self._source, geometry.size)[2:] / geometry.size[::-1]
-        levels = np.rint(LEVELS_PER_OCTAVE * np.log2(geometry.reduction / base))
-        reduction = np.maximum(1, base * 2 ** (levels / LEVELS_PER_OCTAVE))
-        groups = group_rows(np.rint(self._source / reduction[:, ::-1]).clip(min=1).astype(int))
-        pieces = [warp(rows, size) for size, rows in groups.items()]
-        if len(pieces) > 1:
-            pieces = [take_rows(torch.cat(pieces), np.concatenate(list(groups.values())).argsort())]
-        return pieces[0].clamp_(0, 1)
-
-    def _depth(self, depth: Tensor) -> Tensor:
-        return self._masked(self._taps.depth(depth.float()))
-
-    def _normals(self, normals: Tensor) -> Tensor:
-        x, y, z = self._taps.normals(normals.float().permute(0, 2, 3, 1))
-        sign = upload(np.where(self._geometry.flipped, -1.0, 1.0)[:, None, None], self._device)
-        return torch.stack([self._masked(component) for component in (x * sign, y, z)], dim=1)
-
-    def _labels(self, labels: Tensor) -> Tensor:
-        """Label images of any kind use 0 for "none"."""
-        if labels.ndim == 4:
-            return torch.stack([self._labels(layer) for layer in labels.unbind(1)], dim=1)
-        return self._masked(self._taps.nearest(labels))
-
-    def _masked(self, values: Tensor) -> Tensor:
-        return values if self.valid is None else values.where(self.valid, values.new_zeros(()))
-
-
-def to_unit_float(rgb: Tensor, *, copy: bool = False) -> Tensor:
-    contiguous = rgb.to(torch.float32, copy=copy, memory_format=torch.contiguous_format)
-    return contiguous.div_(255) if rgb.dtype == torch.uint8 else contiguous
+    def _once(self, maps: Tensor, prepare: Callable[[Tensor], Any]) -> Any:
+        """Work on the whole source, which all bands share."""
+        if id(maps) not in self._prepared:
+            self._prepared[id(maps)] = maps, prepare(maps)
+        return self._prepared[id(maps)][1]
 
 
 def plan_warps(
     geometry: Geometry, source: Size, device: torch.device
 ) -> Iterator[tuple[Rows, Warp]]:
     """Sort frames by what they need. That depends on each frame alone, never on its batch."""
-    centred = (geometry.box == _centre_crop(source, geometry.size)).all(axis=1)
-    new, lens = geometry.new_lens, geometry.distortion
-    kinds = [
-        centred & ~new & ~geometry.flipped,
-        new,
-        ~new & lens.any(axis=1),
-        new & lens[:, 2:].any(axis=1),
-    ]
-    for kind, rows in group_rows(np.column_stack(kinds)).items():
-        yield rows, Warp(geometry[rows], source, device, _Kind(*kind))
+    plain = (geometry.box == centre_crop(source, geometry.size)).all(axis=1)
+    plain &= ~geometry.new_lens & ~geometry.flipped
+    if geometry.following:
+        plain &= ~geometry.following.new_lens
+    needs = [plain, geometry.new_lens, geometry.lens_model, geometry.lens_parameters != 0]
+    for (is_plain, is_new, *_), rows in group_rows(np.column_stack(needs)).items():
+        yield rows, Warp(geometry[rows], source, device, _Case(bool(is_plain), bool(is_new)))
 
 
-@lru_cache(maxsize=256)
-def _centre_crop(source: Size, size: Size) -> Floats:
-    return crop_box(np.array(source, float), size, np.zeros(2), np.array(False))
+def _projection(geometry: Geometry, K: Floats, device: torch.device, drawn: bool) -> Projection:
+    """For frames of one lens model. Parameters that are 0 in all of them stay plain zeros."""
+    parameters = geometry.lens_parameters
+    used = np.flatnonzero(parameters.any(axis=0)).tolist()
+    table = np.column_stack([K[(slice(None), *_SCALES_AND_SHIFTS)], parameters[:, used]])
+    fx, fy, cx, cy, *uploaded = columns(table, device, 3)
+    lens = None
+    if drawn or geometry.has_lens.any():
+        model = OpenCv if drawn else lens_models()[geometry.lens_model[0]]
+        by_place = dict(zip(used, uploaded, strict=True))
+        lens = model.from_padded(by_place.get(place, 0.0) for place in range(parameters.shape[1]))
+    return Projection(torch, fx, fy, cx, cy, lens, known_invertible=drawn)
 
 
-def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
-    if rgb.shape[2:] == size:
-        return rgb
-    if rgb.shape[2] > MAX_REDUCTION * size[0] or rgb.shape[3] > MAX_REDUCTION * size[1]:
-        halved = tuple(max(to, side // 2) for side, to in zip(rgb.shape[2:], size, strict=True))
-        return _resized(_resized(rgb, halved), size)
-    # Only the CPU resizes uint8, and there it is twenty times as fast as float.
-    on_bytes = rgb.dtype == torch.uint8 and rgb.is_cpu
-    rgb = rgb.contiguous(memory_format=torch.channels_last) if on_bytes else to_unit_float(rgb)
-    resized: Tensor = functional.interpolate(rgb, size, mode="bicubic", antialias=True)
-    return resized if on_bytes else resized.clamp_(0, 1)
+def _packed(maps: Tensor) -> Tensor:
+    """With the memory layout that `Taps` reads without a copy."""
+    if maps.ndim == 3:
+        return maps.contiguous()
+    return maps.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loaders.augment.augmenter import Allocate, full_precision
+from loaders.augment.render import full_precision
+from loaders.augment.rows import Allocate
 from loaders.tracks.follow import follow_points
-from loaders.tracks.views import View
+from loaders.tracks.views import CAMERA_KEYS, View
 from shardify.common.errors import SettingError
+from shardify.kinds.mapping import Points
 
-_VIEW_KEYS = ("depth", "K", "distortion", "world_from_camera")
+_VIEW_KEYS = ("depth", *CAMERA_KEYS)
 MESH_KEYS = ("bindings", "mesh_vertices", "mesh_faces", "mesh_origin")
 
 
@@ -106,34 +108,34 @@ def decode_tracks(
     target_time: int | None = None,
     places: Tensor | None = None,
     *,
-    distorted: bool = True,
+    plane: Points | None = None,
     empty: Allocate | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(N, T, 3, P) world points, 0 where not valid, and (N, P) validity. None means all times."""
+    """(N, T, 3, P) world points, 0 where not valid, and (N, P) validity. None means all times.
+
+    `plane` is where the pixels' rays meet z = 1, if a warp has found that already.
+    """
     view = View(batch, source_time)
     height, width = view.depth.shape[1:]
     depth, layers = _pick(view.depth, places), _pick(layers, places)
-    if places is None:
-        down, across = (
-            torch.arange(n, dtype=torch.float32, device=depth.device) for n in (height, width)
-        )
-        columns, rows = across.repeat(height), down[:, None].expand(-1, width).flatten()
-    else:
-        columns, rows = (places % width).float(), (places // width).float()
-    offsets = view.unproject(columns, rows, depth, distorted=distorted)
+    if plane is None:
+        pixels = torch.arange(height * width, device=depth.device) if places is None else places
+        plane = view.unproject((pixels % width).float(), (pixels // width).float())
+    offsets = view.offsets(*plane, depth)
+    has_point = (depth > 0) & ~offsets[:, 0].isnan()
+    offsets.nan_to_num_(0)
 
     vertices = batch["mesh_vertices"]
     targets = vertices if target_time is None else vertices[:, target_time, None]
     near_mesh = offsets + (view.position - batch["mesh_origin"][..., None])
-    has_depth = depth > 0
     (views, points), moved, accepted = follow_points(
         near_mesh,
-        layers[:, 1:] * has_depth[:, None],
+        layers[:, 1:] * has_point[:, None],
         vertices[:, source_time],
         targets,
         batch["mesh_faces"],
     )
-    valid = (layers[:, 0] > 0) & has_depth
+    valid = (layers[:, 0] > 0) & has_point
     valid[views, points] |= accepted
     world = offsets.add_(view.position).mul_(valid[:, None])
 
@@ -147,9 +149,9 @@ def decode_tracks(
     return tracks, valid
 
 
-def visible_in(view: View, world: Tensor, *, distorted: bool = True) -> Tensor:
+def visible_in(view: View, world: Tensor) -> Tensor:
     points = view.to_camera(world)
-    return view.sees(*view.project(points, distorted=distorted), points[:, 2])
+    return view.sees(*view.project(points), points[:, 2])
 
 
 def _pick(maps: Tensor, places: Tensor | None) -> Tensor:

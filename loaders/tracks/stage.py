@@ -1,135 +1,147 @@
-"""The tracks' part in making a batch."""
+"""Tracks as an optional stage: triangles are gathered on the host, and followed on the device."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.augmenter import Allocate, full_precision
 from loaders.augment.geometry import MIRROR, Geometry
-from loaders.augment.rows import group_rows, put_rows, take_rows
+from loaders.augment.render import full_precision
+from loaders.augment.rows import Allocate, group_rows, put_rows, take_rows
 from loaders.augment.warp import plan_warps
-from loaders.fetch import Fetcher
-from loaders.labels import Window
-from loaders.settings import ClipSettings
+from loaders.stages.context import Context
+from loaders.stages.optional import OptionalStage
+from loaders.stages.request import Shot
+from loaders.stages.transfer import Tensors
 from loaders.tracks.query import decode_tracks, visible_in
 from loaders.tracks.surface import Surface, make_surface
 from loaders.tracks.views import View
-from loaders.transfer import Tensors
 from shardify.common.arrays import Array
-from shardify.format.arrays import decode_array
 from shardify.format.dataset import naming_sample
-from shardify.format.index import Span
-from shardify.format.png import decode_grey_png
+from shardify.format.index import Place, Span
+from shardify.kinds.labels import Labels
+from shardify.lenses.projection import at_unit_depth
 
 
-class TrackStage:
-    def __init__(self, settings: ClipSettings, windows: Sequence[Window], fetcher: Fetcher) -> None:
-        """Starts reading the bindings."""
-        self._settings, self._windows, self._fetcher = settings, windows, fetcher
+class TrackStage(OptionalStage):
+    stored_field = "tracks"
+
+    def __init__(self, context: Context, shots: Sequence[Shot]) -> None:
+        super().__init__(context, shots)
+        self._settings = settings = context.setup.settings
         every_frame = "bindings" in settings.fields
         self._times = list(range(settings.clip_length)) if every_frame else [settings.track_query]
+        """Those whose bindings are needed."""
+        self._places = [self._locate(shot) for shot in shots]
         self._reads = [
-            fetcher.start(
-                (dataset, dataset.span(scene, frame, member))
-                for time, frame in enumerate(frames)
-                for member in (
-                    "placement.npy",
-                    *("static.png", "binding.npy") * (time in self._times),
-                )
-            )
-            for dataset, scene, frames in windows
+            context.fetcher.start((shot.dataset, p.span) for own in places.values() for p in own)
+            for shot, places in zip(shots, self._places, strict=True)
         ]
-        sizes = np.array([scene.info.size for _, scene, _ in windows])
-        self._by_size = list(group_rows(sizes).values())
+        self._shots_by_size = list(
+            group_rows(np.array([s.scene.info.size for s in shots])).values()
+        )
         self._surfaces: dict[int, Surface] = {}
 
-    def load(self, window: int) -> None:
-        dataset, scene, frames = self._windows[window]
+    def _locate(self, shot: Shot) -> dict[str, list[Place]]:
+        dataset, scene, frames = shot
+        bound = [frames[time] for time in self._times]
+        return {
+            column: [place for frame in own if (place := dataset.locate(scene, frame, column))]
+            for column, own in {"static": bound, "binding": bound, "placement": frames}.items()
+        }
 
-        def member(frame: int, name: str) -> Array:
-            span = dataset.span(scene, frame, name)
-            with naming_sample(scene.key(frame)):
-                data = self._reads[window][dataset, span].take(span)
-                return (
-                    decode_grey_png(data)
-                    if name.endswith(".png")
-                    else decode_array(data, packed=dataset.packed)
-                )
+    def load(self, shot: int) -> None:
+        dataset, scene, frames = self.shots[shot]
+        reads, fetched = self._reads[shot], dict[Span, memoryview]()
+
+        def decoded(column: str) -> list[Array]:
+            decoder, arrays = self.context.setup.decoders.get(scene, column), []
+            for span, position in self._places[shot][column]:
+                if span not in fetched:
+                    fetched[span] = reads[dataset, span].take(span)
+                arrays += decoder.as_stored(fetched[span], [position])
+            return arrays
 
         def fetch(spans: list[Span]) -> list[memoryview]:
-            reads = self._fetcher.start((dataset, span) for span in spans)
-            with naming_sample(scene.key(frames[0])):
-                data = {span: read.take(span) for (_, span), read in reads.items()}
+            started = self.context.fetcher.start((dataset, span) for span in spans)
+            data = {span: read.take(span) for (_, span), read in started.items()}
             return [data[span] for span in spans]
 
-        parts = dataset.index(scene.group).notes[scene.info.name].parts
-        self._surfaces[window] = make_surface(
-            [dataset.meshes[part.mesh] if part.mesh else None for part in parts],
-            [member(frames[time], "static.png") for time in self._times],
-            [member(frames[time], "binding.npy") for time in self._times],
-            np.stack([member(frame, "placement.npy") for frame in frames]),
-            fetch,
-        )
+        objects = dataset.index(scene.group).notes[scene.info.name].objects
+        meshes = [dataset.meshes[each.mesh] if each.mesh else None for each in objects]
+        key = scene.key(frames[0]) + (f" to {frames[-1]:06d}" if len(frames) > 1 else "")
+        with naming_sample(key):
+            statics, bindings = decoded("static"), decoded("binding")
+            placements = np.stack(decoded("placement"))
+            self._surfaces[shot] = make_surface(meshes, statics, bindings, placements, fetch)
 
-    def stage(self, geometry: Geometry, staging: Allocate) -> Tensors:
-        """What is to go to the device: the meshes, then the layers of each source size."""
-        surfaces = [self._surfaces.pop(window) for window in range(len(self._windows))]
+    def to_upload(self, geometry: Geometry) -> Tensors:
+        """The meshes, then the layers of each source size."""
+        staging = self.context.transfer.staging
+        surfaces = [self._surfaces.pop(shot) for shot in range(len(self.shots))]
         flipped = geometry.flipped[:: self._settings.clip_length, None]
-        mirrors = list(
-            zip(surfaces, np.where(flipped, MIRROR[:3], 1).astype(np.float32), strict=True)
-        )
+        signs = np.where(flipped, MIRROR[:3], 1).astype(np.float32)
+        mirrored = list(zip(surfaces, signs, strict=True))
         mesh = {
-            "mesh_vertices": _padded([s.vertices * mirror for s, mirror in mirrors], 1, staging),
+            "mesh_vertices": _padded([s.vertices * sign for s, sign in mirrored], 1, staging),
             "mesh_faces": _padded([s.faces for s in surfaces], 0, staging),
-            "mesh_origin": _padded([s.origin * mirror for s, mirror in mirrors], 0, staging),
+            "mesh_origin": _padded([s.origin * sign for s, sign in mirrored], 0, staging),
         }
-        depth = max(2, *(surface.layers.shape[1] for surface in surfaces))
-        layers = [
-            _padded([surfaces[n].layers for n in own], 1, staging, depth) for own in self._by_size
+        layers = max(2, *(surface.layers.shape[1] for surface in surfaces))
+        stacks = [
+            {"layers": _padded([surfaces[shot].layers for shot in own], 1, staging, layers)}
+            for own in self._shots_by_size
         ]
-        return [mesh, *({"layers": stack} for stack in layers)]
+        return [mesh, *stacks]
 
     def finish(
-        self, batch: Mapping[str, Tensor], staged: Tensors, geometry: Geometry, empty: Allocate
-    ) -> dict[str, Tensor]:
-        """`batch` is (N, T, ...), as augmented by `geometry`; so is the result."""
-        settings = self._settings
+        self, batch: Mapping[str, Any], uploaded: Tensors, geometry: Geometry
+    ) -> dict[str, Any]:
+        fields, (mesh, *stacks) = self._settings.fields, uploaded
         with torch.no_grad(), full_precision(batch["K"].device):
-            bindings = self._warp_layers([part["layers"] for part in staged[1:]], geometry)
-            mesh = staged[0] | {"bindings": bindings}
-            out = dict(mesh) if "bindings" in settings.fields else {}
-            if "tracks" in settings.fields:
-                distorted = bool(geometry.distortion.any())
-                layers = mesh["bindings"][:, self._times.index(settings.track_query)]
-                tracks, valid = decode_tracks(
-                    {**batch, **mesh},
-                    layers,
-                    settings.track_query,
-                    distorted=distorted,
-                    empty=empty,
-                )
-                visible = empty((*tracks.shape[:2], tracks.shape[3]), torch.bool)
-                for time in range(settings.clip_length):
-                    seen = visible_in(View(batch, time), tracks[:, time], distorted=distorted)
-                    torch.logical_and(seen, valid, out=visible[:, time])
-                found = {"tracks": tracks, "tracks_valid": valid, "tracks_visible": visible}
-                out |= {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}
+            bindings, plane = self._warp([stack["layers"] for stack in stacks], geometry)
+            out = mesh | {"bindings": bindings} if "bindings" in fields else {}
+            if "tracks" in fields:
+                layers = bindings[:, self._times.index(self._settings.track_query)]
+                out |= self._tracks({**batch, **mesh}, layers, plane, geometry)
         return out
 
-    def _warp_layers(self, stacks: list[Tensor], geometry: Geometry) -> Tensor:
-        count, times = len(self._windows), len(self._times)
+    def _warp(self, stacks: list[Tensor], geometry: Geometry) -> tuple[Tensor, Tensor]:
+        """The layers, and from the same mapping (2, N, h, w): the query frame's rays at z = 1."""
+        length, query = self._settings.clip_length, self._settings.track_query
+        count, times = len(self.shots), len(self._times)
         warped = stacks[0].new_empty((count * times, stacks[0].shape[2], *geometry.size))
-        for stack, own in zip(stacks, self._by_size, strict=True):
+        plane = self.context.transfer.empty((2, count, *geometry.size), torch.float32)
+        for stack, shots in zip(stacks, self._shots_by_size, strict=True):
             layers, size = stack.flatten(0, 1), (stack.shape[3], stack.shape[4])
-            frames = (own[:, None] * self._settings.clip_length + self._times).reshape(-1)
-            targets = (own[:, None] * times + np.arange(times)).reshape(-1)
+            frames = (shots[:, None] * length + self._times).reshape(-1)
+            targets = (shots[:, None] * times + np.arange(times)).reshape(-1)
             for rows, warp in plan_warps(geometry[frames], size, stack.device):
-                put_rows(
-                    warped, targets[rows], warp({"layers": take_rows(layers, rows)}, ())["layers"]
-                )
-        return warped.view(count, times, *warped.shape[1:])
+                put_rows(warped, targets[rows], warp.resample(Labels(), take_rows(layers, rows)))
+                queries = np.flatnonzero(frames[rows] % length == query)
+                if "tracks" in self._settings.fields and len(queries):
+                    for room, values in zip(
+                        plane, at_unit_depth(torch, warp.directions), strict=True
+                    ):
+                        own = take_rows(values, queries).expand(-1, *geometry.size)
+                        put_rows(room, frames[rows][queries] // length, own)
+        return warped.view(count, times, *warped.shape[1:]), plane
+
+    def _tracks(
+        self, batch: Mapping[str, Tensor], layers: Tensor, plane: Tensor, geometry: Geometry
+    ) -> dict[str, Tensor]:
+        empty, query = self.context.transfer.empty, self._settings.track_query
+        models = np.unique(geometry.lens_model).tolist() if geometry.has_lens.any() else []
+        x, y = plane.flatten(2)
+        tracks, valid = decode_tracks(batch, layers, query, plane=(x, y), empty=empty)
+        visible = empty((*tracks.shape[:2], tracks.shape[3]), torch.bool)
+        for time in range(self._settings.clip_length):
+            seen = visible_in(View(batch, time, models), tracks[:, time])
+            torch.logical_and(seen, valid, out=visible[:, time])
+        found = {"tracks": tracks, "tracks_valid": valid, "tracks_visible": visible}
+        return {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}
 
 
 def _padded(arrays: Sequence[Array], axis: int, staging: Allocate, least: int = 1) -> Tensor:

@@ -30,17 +30,17 @@ def make_surface(
     placements: Array,
     fetch: Fetch,
 ) -> Surface:
-    """`statics` and `bindings` are those of the Q query frames; `placements` is (T, parts, 13)."""
+    """`statics` and `bindings` are the Q query frames'; `placements` is (T, objects, 13)."""
     height, width = statics[0].shape
     time = np.concatenate([np.full(binding.shape[1], q) for q, binding in enumerate(bindings)])
-    part, pixel, face = np.concatenate(bindings, axis=1).astype(np.int64)
+    owner, pixel, face = np.concatenate(bindings, axis=1).astype(np.int64)
     inside = (pixel >= 0) & (pixel < height * width)
     static = np.stack(statics).reshape(len(statics), -1) > 0
 
     number = np.zeros(len(face), np.int32)
     vertices, faces = [np.zeros((len(placements), 0, 3))], [np.zeros((0, 3), np.int64)]
-    for n in np.unique(part).tolist():
-        own = (part == n) & inside
+    for n in np.unique(owner).tolist():
+        own = (owner == n) & inside
         if (mesh := meshes[n]) is None:
             static[time[own], pixel[own]] = False  # it moves, but no one knows how
             continue

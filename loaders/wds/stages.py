@@ -9,24 +9,28 @@ import numpy as np
 import torch
 import webdataset
 
-from loaders.augment.augmenter import IMAGE_FIELDS
-from loaders.augment.rows import upload
+from loaders.augment.given_batch import CAMERA_SHAPES
+from loaders.augment.rows import torch_dtype, upload, upload_exact
 from loaders.batch import Batch
-from loaders.buffers import BufferPool
-from loaders.decode import decode_into, decoded_layout
-from loaders.labels import gather_cameras
-from loaders.settings import one_of, whole_number
+from loaders.sampling.settings import parse_fields
+from loaders.stages.buffers import BufferPool
+from loaders.stages.decode import TorchDecoder
+from loaders.wds.transit import WorkerBatch
+from shardify.common.arrays import Array
 from shardify.common.errors import DamagedDataError, SettingError
-from shardify.common.settings import parse_names
+from shardify.common.settings import parse_names, whole_number
 from shardify.format import Dataset
 from shardify.format.dataset import naming_sample
-from shardify.format.fields import MEMBERS_OF_FIELD, split_key
+from shardify.format.fields import split_key
+from shardify.format.frames import Frames
 from shardify.storage import Location, Store, open_store
 
 Sample = dict[str, Any]
 Stage = Callable[[Iterable[Any]], Iterator[Any]]
 
 SCHEME = "shardify"
+VALUES = "__values__"
+"""A decoded sample's fields of kind `value`, whose shapes alone would not tell them from maps."""
 _buffers = BufferPool(2**28)
 
 
@@ -38,8 +42,8 @@ def shard_urls(
     Local ones are paths. Remote ones start with `shardify:`, which importing this module teaches
     webdataset to open, with retries and with no token on any command line.
     """
-    opened, fields = Dataset(dataset), image_fields(fields)
-    store = opened.store
+    opened = Dataset(dataset)
+    store, fields = opened.store, parse_fields(fields, opened.manifest.fields)
     groups = [
         g for g in opened.groups_in(split) if any(set(fields) <= set(s.fields) for s in g.scenes)
     ]
@@ -87,88 +91,81 @@ def _clips(length: int, stride: int, hop: int, samples: Iterable[Sample]) -> Ite
             yield list(recent)[::stride]
 
 
+class _PooledFrames(Frames):
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.asarray(_buffers.tensor(shape, torch_dtype(dtype)).numpy())
+
+
 def decode(dataset: Location | Dataset, fields: Sequence[str] = ("rgb",)) -> Stage:
     """Check and decode samples, or clips of them, into arrays in the loader's convention.
 
     The cameras come from the dataset's index. Put this after the shuffle: bytes are smaller.
     """
     opened = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
-    return partial(_decode_all, opened, image_fields(fields))
+    return partial(_decode_all, _PooledFrames(opened, parse_names(fields), TorchDecoder))
 
 
-def image_fields(fields: Sequence[str]) -> list[str]:
-    return [one_of("fields", name, *IMAGE_FIELDS) for name in parse_names(fields)]
-
-
-def _decode_all(dataset: Dataset, fields: list[str], items: Iterable[Any]) -> Iterator[Any]:
+def _decode_all(frames: Frames, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         if isinstance(item, dict):
-            yield _decode(dataset, fields, item)
+            yield _decode(frames, item)
         else:
-            yield [_decode(dataset, fields, sample) for sample in item]
+            yield [_decode(frames, sample) for sample in item]
 
 
-def _decode(dataset: Dataset, fields: list[str], sample: Sample) -> Sample:
-    key = sample["__key__"]
-    name, frame = split_key(key)
-    scene = dataset.scenes_by_name.get(name)
-    if scene is None or frame >= scene.info.frames:
+def _decode(frames: Frames, sample: Sample) -> Sample:
+    key, dataset = sample["__key__"], frames.dataset
+    try:
+        scene, frame = frames.find(split_key(key))
+    except ValueError:
         raise SettingError(
             f"{dataset.store.url} has no sample {key}. Give `decode` the shards' dataset."
-        )
-    cameras = gather_cameras([(dataset, scene, [frame])])
-    decoded: Sample = {"__key__": key, "scene": name, "frame": frame}
-    decoded |= {label: values[0, 0] for label, values in cameras.items()}
-    for field in fields:
+        ) from None
+    values = [field for field in frames.fields if field in frames.schema.value_fields]
+    decoded = {"__key__": key, VALUES: values, **frames.labels(scene, frame, frames.fields)}
+    for field in frames.fields:
         if field not in scene.info.fields:
             raise SettingError(f"{key} has no {field}. Pass the same `fields` to shard_urls.")
-        member = MEMBERS_OF_FIELD[field][0]
-        span = dataset.span(scene, frame, member)
-        with naming_sample(key):
-            if (data := sample.get(dataset.stored_name(member))) is None:
-                raise DamagedDataError(
-                    f"{dataset.store.locate(span.path)} ends before its {member}."
-                )
-            dataset.check(span, data)
-            decoded[field] = _buffers.tensor(*decoded_layout(field, scene.info.size)).numpy()
-            decode_into(
-                decoded[field], field, data, dataset.manifest.conventions, packed=dataset.packed
-            )
+        data, place = None, dataset.locate(scene, frame, field)
+        if place and not place.position:  # else the member lies on an earlier sample
+            member = scene.column(field).member
+            with naming_sample(key):
+                if member not in sample:
+                    shard = dataset.store.locate(place.span.path)
+                    raise DamagedDataError(f"{shard} ends before its {member}.")
+                dataset.check(place.span, data := memoryview(sample[member]))
+        decoded[field] = frames.read_field(scene, frame, field, data)
     return decoded
 
 
 def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
     """Decoded clips, or frames, as a batch on the CPU with uint8 `rgb`, ready for an Augmenter."""
     clips = [[item] if isinstance(item, dict) else item for item in items]
-    frames = [frame for clip in clips for frame in clip]
-    batch: dict[str, Any] = {"scene": [clip[0]["scene"] for clip in clips]}
-    for key in frames[0].keys() - {"__key__", "scene"}:
-        values = [frame[key] for frame in frames]
-        if key not in IMAGE_FIELDS:
-            tensor = upload(np.array(values), torch.device("cpu"))
+    frames, lead = [frame for clip in clips for frame in clip], (len(clips), len(clips[0]))
+    scenes, cpu = [clip[0]["scene"] for clip in clips], torch.device("cpu")
+    batch: dict[str, Any] = {}
+    for key in (key for key in frames[0] if key != "scene" and not key.startswith("__")):
+        arrays = [np.asarray(frame[key]) for frame in frames]
+        if len({array.shape for array in arrays}) > 1:
+            raise SettingError(f"{set(scenes)} differ in size. Use batches of 1, or ClipLoader.")
+        if key in frames[0].get(VALUES, ()):
+            tensor = upload_exact(np.array(arrays), cpu)
+        elif key in CAMERA_SHAPES or arrays[0].ndim < 2:
+            tensor = upload(np.array(arrays), cpu)
         else:
-            if len({value.shape for value in values}) > 1:
-                raise SettingError(
-                    f"{set(batch['scene'])} differ in size. Use batches of 1, or ClipLoader."
-                )
-            tensor = _batch_memory(
-                (len(values), *values[0].shape), torch.from_numpy(values[0]).dtype
-            )
-            np.stack(values, out=tensor.numpy())
-            tensor = tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
-        batch[key] = tensor.unflatten(0, (len(clips), -1))
-    batch["padding"] = torch.zeros(len(clips), dtype=torch.bool)
-    batch["dataset"] = torch.zeros(len(clips), dtype=torch.int64)
-    if shapes := [batch[key].shape for key in IMAGE_FIELDS if key in batch]:
-        # A view of one value, so that nothing more travels between processes.
-        batch["valid"] = torch.ones((), dtype=torch.bool).expand(*shapes[0][:2], *shapes[0][-2:])
-    return cast(Batch, batch)
+            tensor = _stacked_maps(arrays)
+            if "valid" not in batch:
+                shape = *lead, *arrays[0].shape[:2]
+                batch["valid"] = _buffers.tensor(shape, torch.bool).fill_(True)
+        batch[key] = tensor.unflatten(0, lead)
+    batch["scene"] = scenes
+    batch["repeated"] = torch.zeros(lead, dtype=torch.bool, device=cpu)
+    batch["padding"] = torch.zeros(len(clips), dtype=torch.bool, device=cpu)
+    batch["dataset"] = torch.zeros(len(clips), dtype=torch.int64, device=cpu)
+    return cast(Batch, WorkerBatch(batch) if torch.utils.data.get_worker_info() else batch)
 
 
-def _batch_memory(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    if torch.utils.data.get_worker_info() is None:
-        return _buffers.tensor(shape, dtype)
-    # As torch's own collation does: straight into shared memory, which spares a copy.
-    size = dtype.itemsize * int(np.prod(shape))
-    storage = torch.UntypedStorage._new_shared(size)
-    return torch.empty(0, dtype=dtype).set_(storage).view(shape)
+def _stacked_maps(arrays: Sequence[Array]) -> torch.Tensor:
+    tensor = _buffers.tensor((len(arrays), *arrays[0].shape), torch_dtype(arrays[0].dtype))
+    np.stack(arrays, out=tensor.numpy())
+    return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor

@@ -19,7 +19,7 @@ Scratch = Annotated[
 ]
 Public = Annotated[bool, Option("--public", help="Make a new Hub repository public.")]
 Restricted = Annotated[
-    bool, Option("--allow-restricted", help="Put human meshes on the Hub, if you may.")
+    bool, Option("--allow-restricted", help="Put restricted meshes on the Hub, if you may.")
 ]
 
 
@@ -60,7 +60,7 @@ def convert(
     executor: Annotated[str | None, Option(metavar="local|ray", help="[default: local]")] = None,
     source: Annotated[
         str | None,
-        Option(metavar="KIND", help="influx-synth, influx-real or syn4d.  [default: detected]"),
+        Option(metavar="KIND", help="Such as influx-synth.  [default: detected]"),
     ] = None,
     scratch: Scratch = None,
     public: Public = False,

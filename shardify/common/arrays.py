@@ -16,3 +16,10 @@ AnyArray = Any
 
 Size = tuple[int, int]
 """(H, W)"""
+
+
+def as_type(values: AnyArray, dtype: Any) -> AnyArray:
+    """`dtype` is of the same library as `values`."""
+    if isinstance(values, np.ndarray):
+        return values.astype(dtype, copy=False)
+    return values.to(dtype)

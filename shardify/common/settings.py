@@ -1,8 +1,9 @@
 """Settings as users type them: YAML files, names, sizes, and the default worker count."""
 
+import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -33,10 +34,23 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return settings
 
 
+def plain(value: Any) -> Any:
+    """Structs, OmegaConf's containers, NumPy's values and paths as Python's own types."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def parse_settings(settings: object, kind: type[T], place: str) -> T:
     """Turn plain values into the struct `kind`, or name the key that is unknown or wrong."""
     try:
-        return msgspec.convert(settings, kind, strict=False)
+        return msgspec.convert(plain(settings), kind, strict=False)
     except msgspec.ValidationError as error:
         choices = _choices(kind, str(error))
         remedy = (
@@ -60,7 +74,25 @@ def _choices(kind: type, complaint: str) -> list[str]:
 
 def parse_names(names: str | Iterable[str]) -> list[str]:
     """A list, or one string with commas or spaces."""
-    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+    if isinstance(names, str):
+        return names.replace(",", " ").split()
+    listed = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise SettingError(f'{names!r} is not a list of names, such as ["rgb", "depth"].')
+    return listed
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    with suppress(TypeError):
+        if operator.index(value) >= least:
+            return operator.index(value)
+    raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
+
+
+def one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise SettingError(f"{name}={value!r} is unknown. Choose one of {', '.join(choices)}.")
+    return value
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

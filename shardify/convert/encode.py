@@ -1,131 +1,192 @@
-"""One frame to the bytes of its members, after checking that its parts agree."""
+"""One frame to the bytes of its members, after checking that its pieces agree."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from shardify.common.arrays import Array
-from shardify.convert.rescale import reduced_size, resize_arrays, resize_rgb
-from shardify.format.arrays import decode_record, encode_array, encode_record
-from shardify.format.fields import DEPTH_FIELDS, NORMAL_FIELDS, check_frame_size, members_of
-from shardify.format.index import CAMERA_SHAPES, checksum
+from shardify.codecs import Codec
+from shardify.codecs.npz import decode_record, encode_record
+from shardify.codecs.png import check_png, decode_png
+from shardify.common.arrays import Array, Size
+from shardify.common.errors import SettingError
+from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
+from shardify.convert.cameras import camera_values, parameter_count
+from shardify.convert.declare import columns_of, declare_columns
+from shardify.format import Column
+from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
+from shardify.format.index import checksum
 from shardify.format.manifest import Encoding
-from shardify.format.png import check_png, decode_png, encode_png
-from shardify.sources import Camera, Frame, Source
+from shardify.kinds import MapKind
+from shardify.kinds.base import covers_same_view
+from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
 
-ROTATION_TOLERANCE = 1e-3
+
+@dataclass(eq=False)
+class Cell:
+    """One column of one frame."""
+
+    column: Column
+    data: bytes | None
+    """None until its run is encoded, and for good if an earlier frame holds the run's member."""
+    array: Array | None = None
+    """Kept for a run that is not yet encoded, and for the index's copy of a value."""
+    frames: int = 1
+    """In the member."""
+
+    def __post_init__(self) -> None:
+        self.checksum = 0 if self.data is None else checksum(self.data)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    members: list[bytes]
-    checksums: list[int]
+    cells: dict[str, Cell]
     camera: dict[str, Array]
-    size: tuple[int, int]
-    original_size: tuple[int, int]
+    lens: str
+    size: Size
+    original_size: Size
+    field_sizes: dict[str, Size]
+    """Of all its maps."""
 
 
-@dataclass(frozen=True, eq=False)
-class Encoder:
-    source: Source
-    fields: tuple[str, ...]
-    encoding: Encoding
-
-    @property
-    def members(self) -> list[str]:
-        return members_of(self.fields, packed=self.encoding.arrays == "zstd")
-
-    def __call__(self, lazy: LazyFrame, number: int) -> Sample:
-        frame = lazy() if callable(lazy) else lazy
-        with reading(frame.origin or f"frame {number}"):
-            return self._encode(frame)
-
-    def _encode(self, frame: Frame) -> Sample:
-        original = _picture_size(frame)
-        camera = _camera_values(frame.camera)
-        extra = [member.split(".") for member in members_of(self.fields)[2:]]
-        arrays = {name: _checked_array(frame, name, original) for name, _ in extra}
-        record = frame.record
-        if record is None:
-            record = {k: v for k, v in camera.items() if getattr(frame.camera, k) is not None}
-        npz = record if isinstance(record, bytes) else encode_record(record)
-
-        size = reduced_size(original, self.encoding.max_side)
-        picture = frame.rgb
-        if isinstance(picture, bytes) and self.encoding.png == "fast":
-            picture = decode_png(picture)
-        if size != original:
-            scale = np.divide(size, original)[::-1]
-            picture = resize_rgb(np.asarray(picture), size)
-            arrays = resize_arrays(arrays, size, self.source.conventions)
-            npz = encode_record(self.source.rescale_record(decode_record(npz), scale))
-            for key in ("K", "K_extrapolated"):
-                camera[key] = scale_intrinsics(camera[key], scale)
-
-        members = [picture if isinstance(picture, bytes) else encode_png(picture), npz]
-        for name, kind in extra:
-            array = arrays[name]
-            if name in NORMAL_FIELDS and self.encoding.normals == "float16":
-                array = array.astype(np.float16)
-            packed = self.encoding.arrays == "zstd"
-            members.append(
-                encode_png(array) if kind == "png" else encode_array(array, packed=packed)
-            )
-        return Sample(members, [checksum(member) for member in members], camera, size, original)
-
-
-def _picture_size(frame: Frame) -> tuple[int, int]:
-    if isinstance(frame.rgb, bytes):
-        width, height = check_png(frame.rgb)[:2]
-    elif frame.rgb.dtype == np.uint8 and frame.rgb.shape[2:] == (3,):
-        height, width = frame.rgb.shape[:2]
-        check_frame_size(height, width)
-    else:
-        raise ValueError(f"rgb is {frame.rgb.dtype} {frame.rgb.shape}, not uint8 (H, W, 3)")
-    if frame.size not in (None, (height, width)):
-        raise ValueError(f"its (H, W) is {(height, width)}, but its camera's is {frame.size}")
+def reduced_size(size: Size, max_side: int | None) -> Size:
+    if max_side is None or max(size) <= max_side:
+        return size
+    height, width = (max(1, round(side * max_side / max(size))) for side in size)
     return height, width
 
 
-def _checked_array(frame: Frame, name: str, size: tuple[int, int]) -> Array:
-    if name not in frame.arrays:
-        raise ValueError(f"it has no {name}, which its scene declares")
-    array = np.asarray(frame.arrays[name])
-    if name not in ("binding", "placement"):  # tables, not pictures
-        shape = (*size, 3) if name in NORMAL_FIELDS else size
-        if array.shape != shape:
-            raise ValueError(f"its {name} has the shape {array.shape}, not {shape}")
-    if name in DEPTH_FIELDS + NORMAL_FIELDS and array.dtype.kind != "f":
-        raise ValueError(f"its {name} is {array.dtype}, not floating point")
-    if name in ("static", "instance") and array.dtype != np.uint8:
-        raise ValueError(f"its {name} is {array.dtype}, not uint8")
-    return array
+class Encoder:
+    def __init__(self, source: Source, fields: Collection[str], encoding: Encoding) -> None:
+        """Of a frame's arrays, those of `fields` are stored."""
+        self.source, self._encoding = source, encoding
+        self._declared = declare_columns(source, encoding.arrays)
+        self.columns = {c.name: c for c in columns_of(fields, self._declared.values())}
+        self.codecs: dict[str, Codec] = {n: c.make_codec() for n, c in self.columns.items()}
+
+    def __call__(self, lazy: LazyFrame, number: int) -> Sample:
+        frame = lazy() if callable(lazy) else lazy
+        is_frame = isinstance(frame, Frame)
+        with reading(str(frame.origin) if is_frame and frame.origin else f"frame {number}"):
+            if not is_frame:
+                raise ValueError(f"the source gave a {type(frame).__name__}, not a shardify.Frame")
+            return self._encode(frame)
+
+    def _encode(self, frame: Frame) -> Sample:
+        picture, original = self._picture(frame)
+        camera = camera_values(frame.camera)
+        parameter_count(frame.camera.lens)  # refuses an unknown one
+        arrays = self._checked_arrays(frame, original)
+        record = _record(frame, camera)
+
+        size = reduced_size(original, self._encoding.max_side)
+        if size != original:
+            if arrays.keys() & TRACK_COLUMNS:
+                raise SettingError("--max-side cannot be used with tracks. Leave one of them out.")
+            scale = np.divide(size, original)[::-1]
+            record = encode_record(self.source.rescale_record(decode_record(record), scale))
+            for name in camera.keys() & {"K", "K_extrapolated"}:
+                camera[name] = scale_intrinsics(camera[name], scale)
+
+        cells, field_sizes = {}, {}
+        for name, array in {"rgb": picture, "camera": record, **arrays}.items():
+            if isinstance(array, bytes):
+                shape = (3,) if name == "rgb" else ()
+                cells[name] = Cell(replace(self.columns[name], shape=shape), array)
+                continue
+            if isinstance(kind := self.codecs[name].kind, MapKind):
+                if array.shape[0] > size[0] or array.shape[1] > size[1]:
+                    array = kind.resized(array, size)
+                field_sizes[name] = array.shape[:2]
+            cells[name] = self._cell(name, array)
+        return Sample(cells, camera, frame.camera.lens, size, original, field_sizes)
+
+    def _picture(self, frame: Frame) -> tuple[Any, Size]:
+        """Its pixels, or its bytes if those are kept."""
+        picture: Any = frame.rgb
+        if isinstance(picture, bytes):
+            width, height = check_png(picture)[:2]
+            if self._encoding.png == "fast":
+                picture = decode_png(picture)
+        else:
+            picture = self._checked("rgb", picture)
+            height, width = picture.shape[:2]
+            check_frame_size(height, width)
+        if frame.size is not None and tuple(frame.size) != (height, width):
+            raise ValueError(f"its (H, W) is {(height, width)}, but its camera's is {frame.size}")
+        return picture, (height, width)
+
+    def _checked_arrays(self, frame: Frame, size: Size) -> dict[str, Array]:
+        if not isinstance(frame.arrays, Mapping):
+            raise ValueError('its arrays are not a mapping, such as {"depth": ...}')
+        for name in frame.arrays:
+            if name not in self._declared or name in BASE_FIELDS:
+                raise ValueError(
+                    f"it has an array {name!r} of no known kind; declare it on the source, as in "
+                    f'`kinds = {{"{name}": "labels"}}`, or leave it out'
+                )
+        arrays = {
+            name: self._checked(name, frame.arrays[name])
+            for name in self.columns
+            if frame.arrays.get(name) is not None
+        }
+        for name, array in arrays.items():
+            is_map = isinstance(self.codecs[name].kind, MapKind)
+            if is_map and not covers_same_view(array.shape[:2], size):
+                raise ValueError(
+                    f"its {name} has the shape {array.shape}, which is neither its picture's, "
+                    f"{size}, nor that at a lower resolution"
+                )
+        if arrays.keys() & TRACK_COLUMNS:
+            _check_tracks(arrays, size)
+        return arrays
+
+    def _checked(self, name: str, given: Any) -> Array:
+        kind = self.codecs[name].kind
+        try:
+            array = np.asarray(given)
+            if isinstance(given, np.ma.MaskedArray):
+                kind.blank(blank := np.empty((), array.dtype))
+                array = np.where(given.mask, blank, array)
+            if array.nbytes > MAX_MEMBER_BYTES - 2**16:
+                raise ValueError(f"has {array.nbytes:,} bytes; the limit is {MAX_MEMBER_BYTES:,}")
+            return kind.checked(array)
+        except ValueError as error:
+            raise ValueError(f"its {name} {error}") from None
+
+    def _cell(self, name: str, array: Array) -> Cell:
+        codec = self.codecs[name]
+        kind = codec.kind
+        if kind.name == "normal" and self._encoding.normals == "float16":
+            array = array.astype(np.float16)
+        dtype = array.dtype.newbyteorder("<").str
+        column = replace(self.columns[name], dtype=dtype, shape=kind.item_shape(array))
+        if codec.run_length > 1:
+            return Cell(column, None, array)
+        try:
+            data = codec.encode([array])
+        except ValueError as error:
+            raise ValueError(f"its {name} {error}") from None
+        in_index = not isinstance(kind, MapKind) and name not in TRACK_COLUMNS
+        return Cell(column, data, array if in_index else None)
 
 
-def _camera_values(camera: Camera) -> dict[str, Array]:
-    values = {}
-    for name, shape in CAMERA_SHAPES.items():
-        given = getattr(camera, name)
-        values[name] = np.full(shape, np.nan) if given is None else np.array(given, np.float64)
-        if values[name].shape != shape:
-            raise ValueError(f"its camera's {name} has the shape {values[name].shape}, not {shape}")
-    K, pose = values["K"], values["world_from_camera"]
-    if not np.isnan(K).all():
-        (fx, skew, _), (zero, fy, _), last_row = K.tolist()
-        if not (
-            np.isfinite(K).all() and min(fx, fy) > 0 and [skew, zero, *last_row] == [0, 0, 0, 0, 1]
-        ):
-            raise ValueError(
-                f"its camera's K is not [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]: {K.tolist()}"
-            )
-    if not np.isnan(pose).all():
-        rotation = pose[:3, :3]
-        error = (
-            np.abs(rotation @ rotation.T - np.eye(3)).max() + np.abs(pose[3] - [0, 0, 0, 1]).max()
-        )
-        if not (
-            np.isfinite(pose).all() and error < ROTATION_TOLERANCE and np.linalg.det(rotation) > 0
-        ):
-            raise ValueError("its camera's pose is not a proper rotation and a translation")
-    return values
+def _record(frame: Frame, camera: dict[str, Array]) -> bytes:
+    """The npz member."""
+    if isinstance(frame.record, bytes):
+        return frame.record
+    if frame.record is not None:
+        return encode_record(frame.record)
+    lens = frame.camera.lens
+    return encode_record(camera if lens == "opencv" else {**camera, "lens": lens})
+
+
+def _check_tracks(arrays: Mapping[str, Array], size: Size) -> None:
+    if absent := [name for name in (*TRACK_COLUMNS, "depth") if name not in arrays]:
+        raise ValueError(f"it has no {absent[0]}, which tracks need in every frame")
+    shapes = arrays["static"].shape, arrays["binding"].shape[0], arrays["placement"].shape[1]
+    if shapes != (size, 3, 13):
+        raise ValueError("its static, binding and placement are not (H, W), (3, P) and (N, 13)")

@@ -1,5 +1,6 @@
 """Running groups: on this machine's cores, or on a Ray cluster."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -10,52 +11,61 @@ from contextlib import contextmanager
 
 from shardify.common.errors import SettingError, StorageError
 from shardify.common.settings import format_size
-from shardify.convert.group import Crew
+from shardify.convert.group import Workers
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.manage.progress import Progress
 
-Task = Callable[[GroupPlan, Crew], object]
+GroupWork = Callable[[GroupPlan, Workers], object]
 
-MAX_LANES = 16
+MAX_GROUPS_AT_ONCE = 16
 RAY_TASK_CORES = 4
 
 
 @contextmanager
-def hire_crew(
-    workers: int, lanes: int = 1, advance: Callable[[int], None] = lambda _: None
-) -> Iterator[Crew]:
+def start_workers(
+    threads: int, groups_at_once: int = 1, advance: Callable[[int], None] = lambda _: None
+) -> Iterator[Workers]:
     """Threads suffice: inflating, decoding, deflating and hashing all release the GIL."""
     stop = threading.Event()
-    with ThreadPoolExecutor(workers, "shardify-encode") as pool:
+    with ThreadPoolExecutor(threads, "shardify-encode") as pool:
         try:
-            yield Crew(pool, min(workers, 2 * -(-workers // lanes)), stop, advance)
+            # Twice an even share, so that one group's pauses leave no thread idle.
+            share = min(threads, 2 * math.ceil(threads / groups_at_once))
+            yield Workers(pool, share, stop, advance)
         finally:
             stop.set()
 
 
 def run_locally(
-    task: Task, plans: Sequence[GroupPlan], options: Options, progress: Progress
+    task: GroupWork, plans: Sequence[GroupPlan], options: Options, progress: Progress
 ) -> None:
     """Several groups at once, since reading an archive and writing a shard are serial."""
-    lanes = min(len(plans), options.threads, MAX_LANES, _groups_that_fit_scratch(plans, options))
+    groups_at_once = min(
+        len(plans), options.threads, MAX_GROUPS_AT_ONCE, _groups_that_fit_scratch(plans, options)
+    )
 
-    def run(plan: GroupPlan, crew: Crew) -> None:
-        with progress.part(plan.estimated_bytes) as advance:
-            task(plan, Crew(crew.pool, crew.threads, crew.stop, advance))
+    def run(plan: GroupPlan, workers: Workers) -> None:
+        with progress.share(plan.estimated_bytes) as advance:
+            task(plan, Workers(workers.pool, workers.threads, workers.stop, advance))
 
-    with hire_crew(options.threads, lanes) as crew, ThreadPoolExecutor(lanes) as runners:
+    with (
+        start_workers(options.threads, groups_at_once) as workers,
+        ThreadPoolExecutor(groups_at_once) as runners,
+    ):
         largest_first = sorted(plans, key=lambda plan: -plan.estimated_bytes)
         try:
-            for future in as_completed([runners.submit(run, plan, crew) for plan in largest_first]):
+            for future in as_completed(
+                [runners.submit(run, plan, workers) for plan in largest_first]
+            ):
                 future.result()
         finally:
-            crew.stop.set()
+            workers.stop.set()
             runners.shutdown(cancel_futures=True)
 
 
 def run_on_ray(
-    task: Task, plans: Sequence[GroupPlan], options: Options, progress: Progress
+    task: GroupWork, plans: Sequence[GroupPlan], options: Options, progress: Progress
 ) -> None:
     """One Ray task for each group. Ray runs it again if its worker or node dies."""
     try:
@@ -76,17 +86,17 @@ def run_on_ray(
             f"--workers {cores}: no Ray node has over {largest_node} CPUs. Lower it."
         )
 
-    def run(shared_task: Task, plan: GroupPlan) -> None:
+    def run(shared_task: GroupWork, plan: GroupPlan) -> None:
         _groups_that_fit_scratch([plan], options)
-        with hire_crew(cores) as crew:
-            shared_task(plan, crew)
+        with start_workers(cores) as workers:
+            shared_task(plan, workers)
 
     remote, shared = ray.remote(num_cpus=cores)(run), ray.put(task)
     running = {remote.remote(shared, plan): plan for plan in plans}
     try:
         while running:
             (done,), _ = ray.wait(list(running))
-            with progress.part(size := running.pop(done).estimated_bytes) as advance:
+            with progress.share(size := running.pop(done).estimated_bytes) as advance:
                 ray.get(done)
                 advance(size)
     except ray.exceptions.RayTaskError as error:

@@ -1,9 +1,9 @@
-"""Converting one group: its scenes are read in order, and their frames encoded in parallel."""
+"""Converting one group: its scenes, one after another, into shards and an index."""
 
+import hashlib
 import threading
-from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,11 +13,12 @@ from shardify.convert.encode import Encoder, Sample
 from shardify.convert.options import Options
 from shardify.convert.pack import Create, Packer
 from shardify.convert.plan import GroupPlan
-from shardify.format.fields import MAX_FRAMES, sample_key
-from shardify.format.index import SceneNotes
-from shardify.format.manifest import GroupInfo, MeshInfo, SceneInfo
+from shardify.convert.scene import ConvertedScene, SceneReader
+from shardify.format import Column, tar
+from shardify.format.index import IndexFile, encode_index
+from shardify.format.manifest import GroupInfo, MeshInfo, StoredFile
 from shardify.sources import BadSceneError, Scene, Source
-from shardify.sources.base import SceneDetails
+from shardify.sources.base import reading
 from shardify.sources.workspace import Workspace
 
 
@@ -32,7 +33,7 @@ class GroupResult(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Crew:
+class Workers:
     """The threads that the groups of one process share."""
 
     pool: Executor
@@ -45,11 +46,19 @@ class Crew:
 
 class GroupConverter:
     def __init__(
-        self, source: Source, plan: GroupPlan, options: Options, crew: Crew, create: Create
+        self,
+        source: Source,
+        plan: GroupPlan,
+        options: Options,
+        workers: Workers,
+        create: Create,
+        encode_index: Callable[[IndexFile], bytes] = encode_index,
     ) -> None:
-        self._plan, self._options, self._crew, self._create = plan, options, crew, create
-        self._encoder = Encoder(source, plan.fields, options.encoding)
-        self.workspace = Workspace(self._write, options.scratch, crew.threads, crew.stop)
+        self._plan, self._options, self._workers = plan, options, workers
+        self._create, self._encode_index = create, encode_index
+        self._encoder = Encoder(source, plan.wanted, options.encoding)
+        self.workspace = Workspace(self._write, options.scratch, workers.threads, workers.stop)
+        self.reader = SceneReader(self._encoder, plan.wanted, self.workspace, workers.pool)
 
     def run(self) -> GroupResult:
         """Pack the good scenes as if the bad ones were not there."""
@@ -72,86 +81,37 @@ class GroupConverter:
         return GroupResult(plan.name, plan.scene_names, info, bad, meshes, gaps)
 
     def _pack(self, scenes: list[Scene]) -> tuple[GroupInfo | None, dict[str, str]]:
-        plan, members = self._plan, self._encoder.members
-        infos, notes = [], {}
+        plan = self._plan
+        converted: list[ConvertedScene] = []
+        found: dict[str, Column] = {}
         bad: dict[str, str] = {}
-        with Packer(self._create, plan.name, members, self._options.shard_bytes) as packer:
+        with Packer(self._create, plan.name, self._options.shard_bytes) as packer:
 
             def add(key: str, sample: Sample) -> None:
                 # After a bad scene this attempt is lost, and only looks for more of them.
-                self._crew.advance(0 if bad else packer.add(key, sample))
+                self._workers.advance(0 if bad else packer.add(key, sample))
 
             for scene in scenes:
                 try:
-                    info, scene_notes = self.read_scene(scene, add)
+                    converted.append(self.reader.read(scene, add))
+                    with reading("beside the scenes before it"):
+                        for name, column in converted[-1].columns.items():
+                            found[name] = found.get(name, column).joined(column)
                 except BadSceneError as error:
                     bad[scene.name] = str(error)
-                    continue
-                infos.append(info)
-                if scene_notes:
-                    notes[scene.name] = scene_notes
             if bad:
                 return None, bad
-            index = packer.finish(notes)
-        shards = tuple(packer.shards)
-        return GroupInfo(plan.name, plan.split, tuple(members), index, shards, tuple(infos)), {}
+            shards = packer.finish()
+        columns = tuple(found[name] for name in self._encoder.columns if name in found)
+        notes = {scene.info.name: scene.notes for scene in converted if scene.notes}
+        index = self._write_index(packer.index.build(columns, notes))
+        infos = tuple(scene.info for scene in converted)
+        return GroupInfo(plan.name, plan.split, columns, index, shards, infos), {}
 
-    def read_scene(
-        self, scene: Scene, take: Callable[[str, Sample], object]
-    ) -> tuple[SceneInfo, SceneNotes | None]:
-        """Hand each of the scene's samples to `take`, in order."""
-        details, count, sizes = SceneDetails(), 0, None
-        with closing(self._encode(scene)) as items:
-            for item in items:
-                if isinstance(item, SceneDetails):
-                    details = item
-                    continue
-                sizes = sizes or (item.size, item.original_size)
-                if item.original_size != sizes[1]:
-                    raise BadSceneError(
-                        f"frame {count} has the size {item.original_size}, and frame 0 {sizes[1]}"
-                    )
-                if count == MAX_FRAMES:
-                    raise BadSceneError(f"it has more frames than the limit, {MAX_FRAMES:,}")
-                take(sample_key(scene.name, count), item)
-                count += 1
-        if sizes is None:
-            raise BadSceneError("it has no frames")
-        fields = tuple(field for field in self._plan.fields if field not in details.lacks)
-        bound = details.bound_frames
-        bits = None if bound is None else f"{sum(1 << frame for frame in bound):x}"
-        return SceneInfo(scene.name, count, *sizes, fields, scene.sequence, bits), details.notes
-
-    def _encode(self, scene: Scene) -> Generator[Sample | SceneDetails, None, None]:
-        pending: deque[Future[Sample]] = deque()
-        number = 0
-        try:
-            items = iter(scene.frames(self.workspace))
-            while True:
-                self.workspace.check_stop()
-                try:
-                    item = next(items, None)
-                except BadSceneError:
-                    # Report the earliest fault, however far the reading had run ahead.
-                    for future in pending:
-                        future.result()
-                    raise
-                if item is None:
-                    break
-                if isinstance(item, SceneDetails):
-                    yield item
-                    continue
-                pending.append(self._crew.pool.submit(self._encoder, item, number))
-                number += 1
-                if len(pending) > 2 * self._crew.threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        except OSError as error:  # from a source that opens its own files
-            raise BadSceneError(str(error)) from None
-        finally:
-            for future in pending:
-                future.cancel()
+    def _write_index(self, index: IndexFile) -> StoredFile:
+        path, data = tar.index_path(self._plan.name), self._encode_index(index)
+        self._write(path, data)
+        return StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
 
     def _write(self, path: str, data: bytes) -> None:
         with self._create(path) as file:

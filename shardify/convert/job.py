@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
-from shardify.convert.executors import Task, run_locally, run_on_ray
+from shardify.convert.executors import GroupWork, run_locally, run_on_ray
 from shardify.convert.ledger import Identity, Ledger, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
@@ -24,7 +24,7 @@ class Job:
         self.plan_of_scene = {name: plan for plan in plans for name in plan.scene_names}
         splits = {name: plan.split for name, plan in self.plan_of_scene.items()}
         self.identity = Identity(
-            source.name, options.encoding, options.shard_bytes, options.wanted_fields, splits
+            source.name, options.encoding, options.shard_bytes, plans[0].wanted, splits
         )
         self._shown = shown
 
@@ -34,7 +34,7 @@ class Job:
     def locked(self) -> AbstractContextManager[None]:
         return self.ledger.held(*self.options.part_numbers)
 
-    def execute(self, task: Task, plans: Sequence[GroupPlan]) -> None:
+    def execute(self, task: GroupWork, plans: Sequence[GroupPlan]) -> None:
         if plans:
             run = run_on_ray if self.options.executor == "ray" else run_locally
             total = sum(plan.estimated_bytes for plan in plans)

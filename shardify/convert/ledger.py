@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -144,7 +144,10 @@ class Ledger:
             if f.path.endswith(".json")
         ]
         stored = [data for path in paths if (data := self._read(path))]
-        records = [msgspec.json.decode(data, type=Record) for data in stored]
+        records = []
+        for data in stored:
+            with suppress(msgspec.ValidationError):  # of another release: its group is redone
+                records.append(msgspec.json.decode(data, type=Record))
         return {record.result.name: record for record in records}
 
     def forget(self, groups: Collection[str], paths: Collection[str]) -> None:

@@ -1,6 +1,5 @@
 """A conversion's options, from the command line, Python or a YAML file."""
 
-import os
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -17,8 +16,10 @@ from shardify.common.settings import (
     parse_size,
     read_yaml,
 )
-from shardify.format.fields import BASE_FIELDS, FIELDS
+from shardify.convert.declare import array_codec, possible_fields
+from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
+from shardify.sources import Source
 from shardify.storage import Location
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -27,11 +28,11 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str | None = None
     fields: str | tuple[str, ...] | None = None
-    scenes: str | tuple[str, ...] = ()
+    scenes: str | tuple[str, ...] | None = None
     shard_size: int | float | str = "1GB"
     workers: Positive | None = None
     png: Literal["fast", "keep"] = "fast"
-    arrays: Literal["npy", "zstd"] = "npy"
+    arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: Positive | None = None
     split: str | tuple[float, ...] | None = None
@@ -57,17 +58,17 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def threads(self) -> int:
         return self.workers or available_cores()
 
-    @property
-    def wanted_fields(self) -> tuple[str, ...]:
+    def wanted_fields(self, source: Source) -> tuple[str, ...]:
+        possible = possible_fields(source)
         if self.fields is None:
-            return FIELDS
+            return possible
         names = parse_names(self.fields)
         for name in names:
-            if name not in FIELDS:
+            if name not in possible:
                 raise SettingError(
-                    f"--fields: {name!r} is unknown. Choose from {', '.join(FIELDS)}."
+                    f"--fields: {name!r} is unknown. Choose from {', '.join(possible)}."
                 )
-        return tuple(field for field in FIELDS if field in (*BASE_FIELDS, *names))
+        return tuple(field for field in possible if field in (*BASE_FIELDS, *names))
 
     @property
     def part_numbers(self) -> tuple[int, int]:
@@ -80,7 +81,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def _globs(self) -> tuple[str, ...]:
-        return (self.scenes,) if isinstance(self.scenes, str) else self.scenes or ("*",)
+        if self.scenes is None:
+            return ("*",)
+        return (self.scenes,) if isinstance(self.scenes, str) else self.scenes
 
     def selects(self, *names: str) -> bool:
         return any(matches(name, self._globs) for name in names)
@@ -96,13 +99,13 @@ def load_options(config: Location | None, given: Mapping[str, Any]) -> Options:
         str(k).replace("-", "_"): v for k, v in (read_yaml(config) if config else {}).items()
     }
     parse_settings(from_file, Options, str(config))
-    overrides = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for key, value in given.items()
-        if value is not None
-    }
+    overrides = {key: value for key, value in given.items() if value is not None}
     options = parse_settings(from_file | overrides, Options, "Options")
-    _ = options.shard_bytes, options.wanted_fields, options.part_numbers  # refuse bad ones now
+    _ = (
+        options.shard_bytes,
+        options.part_numbers,
+        array_codec(options.arrays),
+    )  # refuse bad ones now
     if options.png == "keep" and options.max_side:
         raise SettingError(
             "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."

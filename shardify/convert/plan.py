@@ -1,15 +1,18 @@
 """From a source's listing to groups of scenes. Nothing here depends on how the work is run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from shardify.common.errors import SettingError
+from shardify.common.settings import parse_names
+from shardify.convert.declare import declare_columns, possible_fields
+from shardify.convert.encode import reduced_size
 from shardify.convert.options import Options
-from shardify.convert.rescale import reduced_size
 from shardify.convert.splitting import assign_splits
-from shardify.format.fields import DEPTH_FIELDS, FIELDS, NORMAL_FIELDS
+from shardify.format import Column
+from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Request, Scene, Source, SourceError
 from shardify.sources.base import UNLISTED
@@ -18,9 +21,9 @@ SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""
 MAX_GROUPS = 5000
 
-BYTES_PER_PIXEL = (
-    {"rgb": 1.5, "tracks": 1.3} | dict.fromkeys(DEPTH_FIELDS, 4) | dict.fromkeys(NORMAL_FIELDS, 12)
-)
+BYTES_PER_PIXEL = {"colour": 1.5, "depth": 4, "normal": 12, "labels": 1, "smooth": 4, "flow": 8}
+"""By kind, before compression."""
+TRACK_BYTES_PER_PIXEL = 1.3
 PACKED_SHARE = 0.6
 
 
@@ -28,7 +31,10 @@ PACKED_SHARE = 0.6
 class GroupPlan:
     name: str
     split: str
+    wanted: tuple[str, ...]
+    """The fields to store, of those that the frames turn out to have."""
     fields: tuple[str, ...]
+    """Those of them that the listing foretells."""
     scenes: tuple[Scene, ...]
     estimated_bytes: int
 
@@ -38,54 +44,61 @@ class GroupPlan:
 
 
 def plan_groups(source: Source, options: Options) -> list[GroupPlan]:
-    scenes = _chosen_scenes(source, options)
+    wanted, columns = options.wanted_fields(source), declare_columns(source, options.arrays)
+    scenes = _chosen_scenes(source, wanted, options)
     splits = assign_splits(scenes, options)
     if options.only_split not in (None, *splits):
         raise SettingError(
             f"--only-split {options.only_split}: the source has no such scenes. "
             f"Choose one of {', '.join(sorted(set(splits)))}."
         )
-    kinds: dict[tuple[str, tuple[str, ...]], list[Scene]] = defaultdict(list)
+    alike: dict[tuple[str, tuple[str, ...]], list[Scene]] = defaultdict(list)
     for scene, split in zip(scenes, splits, strict=True):
         if options.only_split in (None, split):
-            kinds[split, tuple(f for f in options.wanted_fields if f in scene.fields)].append(scene)
-    _check_fields({field for _, fields in kinds for field in fields}, options)
+            foretold = {*BASE_FIELDS, *(scene.fields or source.kinds)}
+            alike[split, tuple(field for field in wanted if field in foretold)].append(scene)
+    present = {field for _, fields in alike for field in fields}
+    _check_fields(wanted, present, options, all_foretold=all(scene.fields for scene in scenes))
 
     estimates = {
-        scene: estimate_bytes(scene, fields, options.encoding)
-        for (_, fields), members in kinds.items()
+        scene: estimate_bytes(scene, fields, columns, options.encoding)
+        for (_, fields), members in alike.items()
         for scene in members
     }
     target = max(SHARDS_PER_GROUP * options.shard_bytes, sum(estimates.values()) // MAX_GROUPS)
     groups: list[GroupPlan] = []
     numbers: Counter[str] = Counter()
-    for (split, fields), members in sorted(kinds.items(), key=lambda item: item[0]):
+    for (split, fields), members in sorted(alike.items(), key=lambda item: item[0]):
         for run in _runs(members, estimates, target):
-            size = sum(estimates[scene] for scene in run)
-            groups.append(
-                GroupPlan(f"{split}/{numbers[split]:05d}", split, fields, tuple(run), size)
-            )
+            name, size = f"{split}/{numbers[split]:05d}", sum(estimates[scene] for scene in run)
+            groups.append(GroupPlan(name, split, wanted, fields, tuple(run), size))
             numbers[split] += 1
     return groups
 
 
-def estimate_bytes(scene: Scene, fields: Iterable[str], encoding: Encoding) -> int:
+def estimate_bytes(
+    scene: Scene, fields: Iterable[str], columns: Mapping[str, Column], encoding: Encoding
+) -> int:
     per_pixel = 0.0
     for field in fields:
-        size = float(BYTES_PER_PIXEL.get(field, 0))
-        if field in NORMAL_FIELDS and encoding.normals == "float16":
-            size /= 2
-        per_pixel += size * (PACKED_SHARE if field != "rgb" and encoding.arrays == "zstd" else 1)
+        if column := columns.get("binding" if field == "tracks" else field):
+            size = TRACK_BYTES_PER_PIXEL if field == "tracks" else _bytes_per_pixel(column)
+            if column.kind == "normal" and encoding.normals == "float16":
+                size /= 2
+            per_pixel += size * (1 if column.codec in ("npy", "png") else PACKED_SHARE)
     height, width = reduced_size(scene.expected_size, encoding.max_side)
     return max(1, round(scene.expected_frames * height * width * per_pixel))
 
 
-def _chosen_scenes(source: Source, options: Options) -> list[Scene]:
+def _bytes_per_pixel(column: Column) -> float:
+    is_mask = (column.kind, column.codec) == ("labels", "png")
+    return 0 if is_mask else BYTES_PER_PIXEL.get(column.kind, 0)
+
+
+def _chosen_scenes(source: Source, wanted: tuple[str, ...], options: Options) -> list[Scene]:
     only_split = None if options.split else options.only_split
-    request = Request(
-        options.wanted_fields, options.split_seed, only_split, options.selects, options.may_select
-    )
-    listed = list(source.scenes(request))
+    request = Request(wanted, options.split_seed, only_split, options.selects, options.may_select)
+    listed = [_checked(scene) for scene in source.scenes(request) or ()]
     scenes = [
         s
         for s in listed
@@ -96,10 +109,11 @@ def _chosen_scenes(source: Source, options: Options) -> list[Scene]:
         hint = f"; scenes are named like {listed[0].name}" if listed else ""
         raise SourceError(
             f"No scene of the source matches --scenes {options.scenes}{hint}. Correct the pattern."
-            if options.scenes
+            if options.scenes is not None
             else f"The source holds no {source.name} scenes. Check the path and --source."
         )
     seen: dict[str, Scene] = {}
+    possible = possible_fields(source)
     for scene in scenes:
         parts = scene.name.split("/")
         if (
@@ -114,17 +128,40 @@ def _chosen_scenes(source: Source, options: Options) -> list[Scene]:
                 f"Two scenes are named {scene.name} ({places or 'in this source'}). "
                 "Give a folder that holds only one of them, or rename one."
             )
-        if unknown := set(scene.fields) - set(FIELDS):
-            raise SourceError(f"{scene.name} has the fields {unknown}. Use those of {FIELDS}.")
+        if unknown := [field for field in scene.fields if field not in possible]:
+            raise SourceError(
+                f"{scene.name} has the field {unknown[0]!r}. Declare it in the source's `kinds`, "
+                f"or use those of {', '.join(possible)}."
+            )
     return sorted(scenes, key=lambda scene: (scene.bundle or scene.name, scene.name))
 
 
-def _check_fields(present: set[str], options: Options) -> None:
-    absent = [field for field in options.wanted_fields if field not in present]
-    if absent and options.fields is not None:
+def _checked(scene: object) -> Scene:
+    if not isinstance(scene, Scene):
+        raise SourceError(f"The source's `scenes` gave {scene!r}. It must yield shardify.Scene.")
+    texts = scene.split, scene.split_id, scene.sequence, scene.bundle
+    if not all(
+        isinstance(text, str) for text in (scene.name, *(t for t in texts if t is not None))
+    ):
+        raise SourceError(f"Scene {scene.name!r}: its name, split and sequence must be strings.")
+    if not callable(scene.frames):
+        raise SourceError(
+            f"{scene.name}: `frames` must be a function that takes a workspace and yields the "
+            "frames, since it may be called more than once."
+        )
+    if isinstance(scene.fields, str):
+        return replace(scene, fields=tuple(parse_names(scene.fields)))
+    return scene
+
+
+def _check_fields(
+    wanted: tuple[str, ...], present: set[str], options: Options, *, all_foretold: bool
+) -> None:
+    absent = [field for field in wanted if field not in present]
+    if absent and all_foretold and options.fields is not None:
         raise SourceError(
             f"--fields: none of the chosen scenes has {', '.join(absent)}. "
-            f"Download it, or choose from {', '.join(f for f in FIELDS if f in present)}."
+            f"Download it, or choose from {', '.join(f for f in wanted if f in present)}."
         )
     if "tracks" in present and options.max_side:
         raise SettingError(

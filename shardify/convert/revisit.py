@@ -10,15 +10,16 @@ from typing import Any
 
 import msgspec
 
-from shardify.convert.executors import hire_crew
-from shardify.convert.group import Crew, GroupConverter
+from shardify.convert.executors import start_workers
+from shardify.convert.group import GroupConverter, Workers
 from shardify.convert.job import Job
 from shardify.convert.ledger import Identity, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.convert.recheck import check_unchanged, discard
-from shardify.format import Manifest
-from shardify.format.fields import members_of
+from shardify.format import Manifest, version1
+from shardify.format.fields import field_of
+from shardify.format.index import encode_index
 from shardify.format.manifest import MANIFEST, UNFINISHED, GroupInfo, missing_files
 from shardify.sources import Source
 from shardify.storage import FileInfo, Store
@@ -32,7 +33,10 @@ def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
     missing = missing_files(manifest.files(), files)
     digests = {file.path: file.sha256 for file in missing}
     _check_same_data(
-        job, [(g, plan) for g, plan in plans if g.index.path not in digests], files[MANIFEST]
+        job,
+        [(g, plan) for g, plan in plans if g.index.path not in digests],
+        files[MANIFEST],
+        manifest.format_version,
     )
     lost_mesh = any(mesh.path in digests for mesh in manifest.meshes)
     damaged = [
@@ -45,7 +49,12 @@ def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
             strays = files.keys() - {file.path for file in manifest.files()}
             job.ledger.remove_leftovers(strays, {plan.name for plan in damaged})
             job.store.check_room(sum(file.size for file in missing))
-            job.execute(partial(_rebuild, job.source, job.store, job.options, digests), damaged)
+            job.execute(
+                partial(
+                    _rebuild, job.source, job.store, job.options, digests, manifest.format_version
+                ),
+                damaged,
+            )
             job.ledger.end()
     if parts == 1 and (lost := missing_files(manifest.files(), job.files())):
         raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
@@ -70,15 +79,18 @@ def _check_same_job(job: Job, manifest: Manifest) -> None:
         raise refusal(job.store, "another dataset", "; ".join(differences))
     job.check_still_there(manifest.groups)
     for group in manifest.groups:
+        stored = {field_of(column.name) for column in group.columns}
         for scene in group.scenes:
-            fields = job.plan_of_scene[scene.name].fields
-            if members_of(fields, packed=job.options.arrays == "zstd") != list(group.members):
+            plan = job.plan_of_scene[scene.name]
+            fields = plan.fields
+            # A source's own fields may be absent from any scene.
+            if not set(fields) - {"caption", *job.source.kinds} <= stored <= set(plan.wanted):
                 reason = f"the fields of {scene.name} were {scene.fields}, now {fields}"
                 raise refusal(job.store, "another dataset", reason)
 
 
 def _check_same_data(
-    job: Job, plans: list[tuple[GroupInfo, GroupPlan]], manifest: FileInfo
+    job: Job, plans: list[tuple[GroupInfo, GroupPlan]], manifest: FileInfo, version: int
 ) -> None:
     """The manifest holds no file times, so compare the scenes that are newer than it, or one."""
     scenes = [scene for _, plan in plans for scene in plan.scenes]
@@ -86,10 +98,10 @@ def _check_same_data(
     suspects = {s.name for s in scenes if any((file.modified or 0) > written for file in s.files)}
     if scenes and not suspects:
         suspects = {min(scenes, key=lambda scene: sum(file.size for file in scene.files)).name}
-    with hire_crew(job.options.threads) as crew:
+    with start_workers(job.options.threads) as workers:
         for group, plan in plans:
             if suspects.intersection(plan.scene_names):
-                check_unchanged(job, plan, crew, group, suspects)
+                check_unchanged(job, plan, workers, group, suspects, version)
 
 
 def _rebuild(
@@ -97,8 +109,9 @@ def _rebuild(
     store: Store,
     options: Options,
     digests: dict[str, str],
+    version: int,
     plan: GroupPlan,
-    crew: Crew,
+    workers: Workers,
 ) -> None:
     @contextmanager
     def create(path: str) -> Iterator[Any]:
@@ -110,7 +123,8 @@ def _rebuild(
                 reason = f"the source, or a library, no longer gives the bytes of {path}"
                 raise refusal(store, "other data", reason)
 
-    GroupConverter(source, plan, options, crew, create).run()
+    encode = version1.encode_index if version == 1 else encode_index
+    GroupConverter(source, plan, options, workers, create, encode).run()
     store.flush()
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from shardify.common.errors import StorageError
 from shardify.convert import recheck
-from shardify.convert.executors import hire_crew
-from shardify.convert.group import Crew, GroupConverter, GroupResult
+from shardify.convert.executors import start_workers
+from shardify.convert.group import GroupConverter, GroupResult, Workers
 from shardify.convert.job import Job
 from shardify.convert.ledger import Ledger, Record, group_of, stamp
 from shardify.convert.options import Options, load_options
@@ -18,8 +18,8 @@ from shardify.convert.plan import GroupPlan, plan_groups
 from shardify.convert.revisit import revisit
 from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
-from shardify.format.fields import FIELDS
 from shardify.format.manifest import FORMAT_VERSION, MANIFEST, encode_manifest, missing_files
+from shardify.format.schema import Schema
 from shardify.manage.publish import check_publishable, seal
 from shardify.sources import Source, SourceError, open_source
 from shardify.storage import FileInfo, Location, Store, open_store
@@ -86,8 +86,10 @@ def _work(job: Job) -> Outcome:
     if MANIFEST in files:
         return _finished_by_another(job)
     job.check_still_there(r.result.info for r in records.values() if r.result.info)
-    with hire_crew(job.options.threads) as crew:
-        todo = [p for p in job.own_plans if not _is_done(job, p, records.get(p.name), files, crew)]
+    with start_workers(job.options.threads) as workers:
+        todo = [
+            p for p in job.own_plans if not _is_done(job, p, records.get(p.name), files, workers)
+        ]
     names = {plan.name for plan in todo}
     job.ledger.forget(names, files)
     job.ledger.remove_leftovers(files, names)
@@ -109,7 +111,7 @@ def _finished_by_another(job: Job) -> Outcome:
 
 
 def _is_done(
-    job: Job, plan: GroupPlan, record: Record | None, files: dict[str, FileInfo], crew: Crew
+    job: Job, plan: GroupPlan, record: Record | None, files: dict[str, FileInfo], workers: Workers
 ) -> bool:
     if record is None or record.result.planned != plan.scene_names:
         return False
@@ -120,8 +122,8 @@ def _is_done(
             return False
         touched = {s.name for s in plan.scenes if stamp(s) != record.stamps[s.name]}
         if suspects := touched - result.bad.keys():
-            recheck.check_unchanged(job, plan, crew, result.info, suspects)
-    return not recheck.any_mended(job, plan, crew, result.bad)
+            recheck.check_unchanged(job, plan, workers, result.info, suspects)
+    return not recheck.any_mended(job, plan, workers, result.bad)
 
 
 def _finish(job: Job) -> Outcome:
@@ -155,15 +157,15 @@ def _finish(job: Job) -> Outcome:
 def _manifest(job: Job, results: Sequence[GroupResult], bad: dict[str, str]) -> Manifest:
     groups = tuple(result.info for result in results if result.info)
     fields = {field for group in groups for scene in group.scenes for field in scene.fields}
+    Schema(groups)  # refuses a field whose shape differs from group to group
     meshes = {mesh.name: mesh for result in results for mesh in result.meshes}
     return Manifest(
         format_version=FORMAT_VERSION,
         source=job.source.name,
         credit=job.source.credit,
-        conventions=job.source.conventions,
         encoding=job.options.encoding,
         shard_size=job.options.shard_bytes,
-        fields=tuple(field for field in FIELDS if field in fields),
+        fields=tuple(field for field in job.plans[0].wanted if field in fields),
         splits=dict(Counter(group.split for group in groups for _ in group.scenes)),
         groups=groups,
         meshes=tuple(meshes[name] for name in sorted(meshes)),
@@ -173,9 +175,9 @@ def _manifest(job: Job, results: Sequence[GroupResult], bad: dict[str, str]) -> 
 
 
 def _convert_group(
-    source: Source, store: Store, options: Options, plan: GroupPlan, crew: Crew
+    source: Source, store: Store, options: Options, plan: GroupPlan, workers: Workers
 ) -> None:
-    converter = GroupConverter(source, plan, options, crew, store.create)
+    converter = GroupConverter(source, plan, options, workers, store.create)
     converter.workspace.check_mesh = partial(check_publishable, store, options.allow_restricted)
     result = converter.run()
     Ledger(store).record(plan, result)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify.codecs.npy import encode_array
+from shardify.codecs.npz import encode_record
+from shardify.codecs.png import encode_png
 from shardify.common.arrays import Array
 from shardify.demo.render import make_yard, orbit_pose, render
-from shardify.format.arrays import encode_array, encode_record
-from shardify.format.png import encode_png
 from shardify.sources.base import intrinsics
 
 SENSOR_WIDTH_MM = 32

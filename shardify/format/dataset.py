@@ -2,16 +2,22 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
+from shardify.common.arrays import Ints, Size
 from shardify.common.errors import DamagedDataError, MissingFileError, SettingError
-from shardify.format.fields import sample_key, stored_name
-from shardify.format.index import Index, Span, checksum
+from shardify.format import version1
+from shardify.format.columns import Column
+from shardify.format.fields import sample_key
+from shardify.format.index import Index, Place, Span, checksum, decode_index
 from shardify.format.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     GroupInfo,
     Manifest,
@@ -21,6 +27,7 @@ from shardify.format.manifest import (
 )
 from shardify.storage import Location, Store, open_store
 
+INDEXES_AT_ONCE = 32
 MEND = "Copy that file again, or delete it and run `shardify convert` again to rebuild it."
 
 
@@ -34,12 +41,18 @@ class StoredScene:
     def key(self, frame: int) -> str:
         return sample_key(self.info.name, frame)
 
+    def column(self, name: str) -> Column:
+        return next(column for column in self.group.columns if column.name == name)
+
+    def size_of(self, name: str) -> Size:
+        """Of one of its maps, as stored."""
+        return self.info.field_sizes.get(name, self.info.size)
+
 
 class Dataset:
     def __init__(self, location: Location | Store) -> None:
         self.store = location if isinstance(location, Store) else open_store(location)
         self.manifest = read_manifest(self.store)
-        self.packed = self.manifest.encoding.arrays == "zstd"
         self.scenes = [scene for group in self.manifest.groups for scene in scenes_of(group)]
         self._indexes: dict[str, Index] = {}
 
@@ -55,7 +68,7 @@ class Dataset:
         if split is not None and split not in self.manifest.splits:
             raise SettingError(
                 f"{self.store.url} has no split {split!r}. Choose one that it has: "
-                f"{', '.join(self.manifest.splits)}; or None for all scenes."
+                f"{', '.join(self.manifest.splits)}."
             )
         return [group for group in self.manifest.groups if split in (None, group.split)]
 
@@ -64,16 +77,33 @@ class Dataset:
 
     def index(self, group: GroupInfo) -> Index:
         if group.name not in self._indexes:
-            self._indexes[group.name] = read_index(self.store, group)
+            self._indexes[group.name] = read_index(self.store, group, self.manifest.format_version)
         return self._indexes[group.name]
 
-    def stored_name(self, member: str) -> str:
-        return stored_name(member, packed=self.packed)
+    def indexes(self, groups: Sequence[GroupInfo]) -> list[Index]:
+        """Many at once, since each remote one costs a round trip."""
+        with ThreadPoolExecutor(INDEXES_AT_ONCE if self.store.remote else 1) as pool:
+            return list(pool.map(self.index, groups))
 
-    def span(self, scene: StoredScene, frame: int, member: str) -> Span:
-        """Where a member lies. Arrays go by their `.npy` name, however they are stored."""
-        column = scene.group.members.index(self.stored_name(member))
-        return self.index(scene.group).span(scene.first_row + frame, column)
+    def row(self, scene: StoredScene, frame: int) -> int:
+        """The frame's place among all of the dataset's, in stored order."""
+        return self._first_rows[scene.group.name] + scene.first_row + frame
+
+    def shards_of(self, rows: Ints) -> Ints:
+        """The places of those rows' shards among all of the dataset's."""
+        samples = [shard.samples for group in self.manifest.groups for shard in group.shards]
+        return np.cumsum(samples).searchsorted(rows, "right")
+
+    @cached_property
+    def _first_rows(self) -> dict[str, int]:
+        groups = self.manifest.groups
+        lengths = (sum(shard.samples for shard in group.shards) for group in groups)
+        firsts = accumulate(lengths, initial=0)
+        return {group.name: first for group, first in zip(groups, firsts, strict=False)}
+
+    def locate(self, scene: StoredScene, frame: int, column: str) -> Place | None:
+        """None if that frame lacks the column."""
+        return self.index(scene.group).locate(column, scene.first_row + frame)
 
     def read(self, spans: Sequence[Span], out: memoryview | None = None) -> list[memoryview]:
         """Fetch neighbouring spans of one file, in order, with one read."""
@@ -106,8 +136,12 @@ def scenes_of(group: GroupInfo) -> Iterator[StoredScene]:
 
 def read_manifest(store: Store) -> Manifest:
     decoded = []
+
+    def decode(data: memoryview) -> None:  # as the read's check, so that damage is retried
+        decoded.append(decode_manifest(data, store.locate(MANIFEST)))
+
     try:
-        store.read(MANIFEST, lambda d: decoded.append(decode_manifest(d, store.locate(MANIFEST))))
+        store.read(MANIFEST, decode)
     except MissingFileError:
         raise MissingFileError(
             f"{store.url} is not a dataset: it has no {MANIFEST}. Give the DEST of a finished "
@@ -116,7 +150,7 @@ def read_manifest(store: Store) -> Manifest:
     return decoded[-1]
 
 
-def read_index(store: Store, group: GroupInfo) -> Index:
+def read_index(store: Store, group: GroupInfo, version: int = FORMAT_VERSION) -> Index:
     def check(data: memoryview) -> None:
         if hashlib.sha256(data).hexdigest() != group.index.sha256:
             first, last = group.scenes[0], group.scenes[-1]
@@ -128,7 +162,8 @@ def read_index(store: Store, group: GroupInfo) -> Index:
 
     with _part_of_dataset():
         data = store.read(group.index.path, check)
-    return Index(data, [shard.path for shard in group.shards])
+    file = version1.translate_index(data, group.columns) if version == 1 else decode_index(data)
+    return Index(file, [shard.path for shard in group.shards])
 
 
 @contextmanager
@@ -136,6 +171,8 @@ def naming_sample(key: str) -> Iterator[None]:
     """Say which sample was being read or decoded."""
     try:
         yield
+    except SettingError:
+        raise
     except (DamagedDataError, ValueError) as error:
         raise DamagedDataError(
             f"Sample {key} is damaged: {str(error).rstrip('.')}. {MEND}"

@@ -1,46 +1,51 @@
-"""What a sample can hold, how its members are named, and how large it may be."""
+"""The names that have a meaning of their own. A source may add any other."""
 
-from collections.abc import Iterable
+import re
 
-DEPTH_FIELDS = ("depth", "depth_sharp")
-NORMAL_FIELDS = ("normal", "normal_sharp")
-
-MEMBERS_OF_FIELD: dict[str, tuple[str, ...]] = {
-    "rgb": ("png",),
-    "camera": ("npz",),
-    **{field: (f"{field}.npy",) for field in DEPTH_FIELDS + NORMAL_FIELDS},
-    "tracks": ("static.png", "binding.npy", "placement.npy"),
-    "instance": ("instance.png",),
-    "caption": (),  # kept in the index
-}
-FIELDS = tuple(MEMBERS_OF_FIELD)
 BASE_FIELDS = ("rgb", "camera")
 """Every sample has these."""
 
-PACKED_SUFFIX = "z"
-"""Turns `depth.npy` into `depth.npyz`, the name of the same array compressed."""
+STANDARD_KINDS = {
+    "rgb": "colour",
+    "camera": "table",
+    "depth": "depth",
+    "depth_sharp": "depth",
+    "normal": "normal",
+    "normal_sharp": "normal",
+    "static": "labels",
+    "binding": "table",
+    "placement": "table",
+    "instance": "labels",
+}
+"""By column, in their order in a sample."""
+STANDARD_CODECS = {"camera": "npz", "static": "png", "instance": "png"}
 
-INTRINSICS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
-"""In the order of InFlux-Real's npz and of its leaderboard."""
-
-MAX_FRAMES = 1_000_000
-MAX_PIXELS = 2**25
-MAX_MEMBER_BYTES = 2**29
+TRACK_COLUMNS = ("static", "binding", "placement")
+"""Together they are the field `tracks`. Any other column is a field by itself."""
 
 
-def stored_name(member: str, *, packed: bool) -> str:
-    return member + PACKED_SUFFIX if packed and member.endswith(".npy") else member
+def field_of(column: str) -> str:
+    return "tracks" if column in TRACK_COLUMNS else column
 
 
-def members_of(fields: Iterable[str], *, packed: bool = False) -> list[str]:
-    """The extensions of a sample's members, in their order in the tar."""
-    wanted = set(fields)
-    return [
-        stored_name(member, packed=packed)
-        for field, members in MEMBERS_OF_FIELD.items()
-        if field in wanted
-        for member in members
-    ]
+STANDARD_FIELDS = (*dict.fromkeys(map(field_of, STANDARD_KINDS)), "caption")
+"""Captions are kept in the index."""
+
+_BATCH_KEYS = re.compile(
+    r"valid|rays|points|sky|scene|frame|split|padding|repeated|dataset|seed|metric|synthetic"
+    r"|distortion(_extrapolated)?|lens_(model|parameters|to_object_m)|world_from_camera"
+    r"|focal_length_mm|focus_distance_m|image_from_original"
+    r"|caption|bindings|tracks(_valid|_visible)?|mesh_(vertices|faces|origin)|has_.*|.*_present"
+    r"|camera|static|binding|placement|png|npz"
+)
+
+
+def check_field_name(name: object) -> None:
+    """Of a field that a source declares. Stock readers lower the case of a member's name."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
+        raise ValueError("use lower-case letters, digits and `_`, and start with a letter")
+    if _BATCH_KEYS.fullmatch(name):
+        raise ValueError("shards or batches have a key of that name; choose another")
 
 
 def sample_key(scene: str, frame: int) -> str:
@@ -50,8 +55,3 @@ def sample_key(scene: str, frame: int) -> str:
 def split_key(key: str) -> tuple[str, int]:
     scene, _, frame = key.rpartition("/")
     return scene, int(frame)
-
-
-def check_frame_size(height: int, width: int) -> None:
-    if min(height, width) < 1 or height * width > MAX_PIXELS:
-        raise ValueError(f"it claims {width} x {height} pixels; the limit is 1 to {MAX_PIXELS:,}")

@@ -1,27 +1,17 @@
-"""A group's `.idx`: where each member's bytes lie, and the cameras, ready to use."""
+"""A group's `.idx`: where each member's bytes lie, and the cameras and values, ready to use."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest as checksum
 
-from shardify.common.arrays import Array
+from shardify.common.arrays import Array, Flags, Ints
+from shardify.format.notes import SceneNotes
 
-__all__ = ["CAMERA_SHAPES", "Index", "SceneNotes", "Span", "checksum", "encode_index"]
-
-CAMERA_SHAPES: dict[str, tuple[int, ...]] = {
-    "K": (3, 3),
-    "distortion": (4,),
-    "world_from_camera": (4, 4),
-    "focal_length_mm": (),
-    "focus_distance_m": (),
-    "lens_to_object_m": (),
-    "K_extrapolated": (3, 3),
-    "distortion_extrapolated": (4,),
-}
+__all__ = ["Index", "IndexFile", "Members", "PackedArray", "Place", "Span", "checksum"]
 
 
 class Span(NamedTuple):
@@ -33,29 +23,21 @@ class Span(NamedTuple):
     checksum: int
 
 
-class Part(msgspec.Struct, frozen=True):
-    """An animated mesh in a scene."""
+class Place(NamedTuple):
+    """Where one frame of one column lies."""
 
-    name: str
-    mesh: str | None
-    """The name of one of the manifest's meshes; None if it was not to be had."""
-
-
-class SceneNotes(msgspec.Struct, frozen=True, omit_defaults=True):
-    parts: tuple[Part, ...] = ()
-    captions: tuple[tuple[int, int, str], ...] = ()
-    """First frame, last frame and text."""
-    body: str | None = None
-    body_start_frame: int = 0
+    span: Span
+    position: int
+    """Among the frames that share the member."""
 
 
-class _Column(msgspec.Struct):
+class PackedArray(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data: memoryview
 
     @classmethod
-    def of(cls, values: ArrayLike, dtype: str) -> "_Column":
+    def of(cls, values: ArrayLike, dtype: str) -> "PackedArray":
         array = np.asarray(values, dtype)
         return cls(dtype, array.shape, memoryview(array.tobytes()))
 
@@ -63,44 +45,75 @@ class _Column(msgspec.Struct):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-class _IndexFile(msgspec.Struct):
-    shard: _Column
-    members: _Column
-    cameras: dict[str, _Column]
+class Members(msgspec.Struct, omit_defaults=True):
+    """The M members of one column."""
+
+    spans: PackedArray
+    """(M, 3): offset, size and checksum."""
+    runs: PackedArray | None = None
+    """(M, 2): first row and number of rows. Without it, member i holds row i alone."""
+
+
+class IndexFile(msgspec.Struct):
+    shard: PackedArray
+    members: dict[str, Members]
+    cameras: dict[str, PackedArray]
+    lenses: tuple[str, ...]
+    """The lens models that the cameras' `lens` counts in."""
+    values: dict[str, PackedArray]
     notes: dict[str, SceneNotes]
 
 
-def encode_index(
-    shards: ArrayLike,
-    members: ArrayLike,
-    cameras: Mapping[str, ArrayLike],
-    notes: Mapping[str, SceneNotes],
-) -> bytes:
-    """`shards` is (N,), `members` (N, members, 3) and each camera value (N, ...)."""
-    known = {
-        name: _Column.of(values, "<f8")
-        for name, values in cameras.items()
-        if not np.isnan(values).all()
-    }
-    file = _IndexFile(_Column.of(shards, "<u4"), _Column.of(members, "<u8"), known, dict(notes))
+def encode_index(file: IndexFile) -> bytes:
     return msgspec.msgpack.encode(file)
+
+
+def decode_index(data: bytes) -> IndexFile:
+    return msgspec.msgpack.decode(data, type=IndexFile)
 
 
 class Index:
     """One row for each sample of a group, in stored order."""
 
-    def __init__(self, data: bytes, shard_paths: Sequence[str]) -> None:
-        file = msgspec.msgpack.decode(data, type=_IndexFile)
+    def __init__(self, file: IndexFile, shard_paths: Sequence[str]) -> None:
         self.shard = file.shard.array()
-        self.members = file.members.array()
+        self.cameras = {name: packed.array() for name, packed in file.cameras.items()}
+        self.lenses = file.lenses
+        self.values = {name: packed.array() for name, packed in file.values.items()}
         self.notes = file.notes
-        self._cameras = {name: column.array() for name, column in file.cameras.items()}
         self._shard_paths = shard_paths
+        self._spans = {name: members.spans.array() for name, members in file.members.items()}
+        # Transposed, so that the first rows lie side by side for a binary search.
+        self._runs = {
+            name: members.runs.array().T.astype(np.int64, order="C")
+            for name, members in file.members.items()
+            if members.runs
+        }
 
-    def span(self, row: int, column: int) -> Span:
-        return Span(self._shard_paths[self.shard[row]], *self.members[row, column].tolist())
+    def locate(self, column: str, row: int) -> Place | None:
+        """None if that frame lacks the column."""
+        if column not in self._spans:
+            return None
+        member = first_row = row
+        if column in self._runs:
+            first_rows, lengths = self._runs[column]
+            member = int(first_rows.searchsorted(row, "right")) - 1
+            first_row = int(first_rows[member])
+            if not first_row <= row < first_row + lengths[member]:
+                return None
+        path = self._shard_paths[self.shard[first_row]]
+        return Place(Span(path, *self._spans[column][member].tolist()), row - first_row)
 
-    def camera(self, name: str, rows: Any) -> Array:
-        if name in self._cameras:
-            return np.asarray(self._cameras[name][rows])
-        return np.full(np.shape(rows) + CAMERA_SHAPES[name], np.nan)
+    def run_length(self, column: str, first_row: int) -> int:
+        """How many frames share the member that starts at this row."""
+        if column not in self._runs:
+            return 1
+        first_rows, lengths = self._runs[column]
+        return int(lengths[first_rows.searchsorted(first_row)])
+
+    def has(self, column: str, rows: Ints) -> Flags:
+        if column not in self._runs:
+            return np.full(len(rows), column in self._spans)
+        first_rows, lengths = self._runs[column]
+        members = first_rows.searchsorted(rows, "right") - 1
+        return np.asarray((members >= 0) & (rows < (first_rows + lengths)[members]))

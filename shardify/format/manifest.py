@@ -7,23 +7,14 @@ from typing import Any, Literal
 import msgspec
 
 from shardify.common.errors import DamagedDataError, ShardifyError
+from shardify.format import version1
+from shardify.format.columns import Column
 from shardify.storage import FileInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED = ".unfinished"
 """The folder in which a conversion or a copy keeps its notes until it is done."""
-
-
-class Conventions(msgspec.Struct, frozen=True):
-    """How to read the stored arrays. The index's cameras need no conversion."""
-
-    depth_units_per_metre: float = 1.0
-    max_depth_m: float = 1e4
-    """Depth that is greater, not positive or not finite means that there is none."""
-    normal_axes: Literal["right-down-forward", "right-up-backward"] = "right-down-forward"
-    camera_axes: Literal["right-down-forward"] = "right-down-forward"
-    pixel_centres: Literal["half-integer"] = "half-integer"
 
 
 class Credit(msgspec.Struct, frozen=True):
@@ -39,7 +30,7 @@ class Encoding(msgspec.Struct, frozen=True):
     """The options that decide how a frame is stored."""
 
     png: Literal["fast", "keep"] = "fast"
-    arrays: Literal["npy", "zstd"] = "npy"
+    arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: int | None = None
 
@@ -55,6 +46,8 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """Scenes with the same value are synchronised views in one world."""
     bound_frames: str | None = None
     """With tracks: a hexadecimal number whose bit t is set if frame t has bindings."""
+    field_sizes: dict[str, tuple[int, int]] = {}
+    """Of the maps that are smaller than the picture."""
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -80,17 +73,22 @@ class MeshInfo(StoredFile, frozen=True):
 class GroupInfo(msgspec.Struct, frozen=True):
     name: str
     split: str
-    members: tuple[str, ...]
+    columns: tuple[Column, ...]
+    """In their order in a sample."""
     index: StoredFile
     shards: tuple[ShardInfo, ...]
     scenes: tuple[SceneInfo, ...]
 
+    @property
+    def members(self) -> tuple[str, ...]:
+        return tuple(column.member for column in self.columns)
+
 
 class Manifest(msgspec.Struct, frozen=True):
     format_version: int
+    """That of the files. In memory, a manifest of any version has the form of the newest."""
     source: str
     credit: Credit
-    conventions: Conventions
     encoding: Encoding
     shard_size: int
     fields: tuple[str, ...]
@@ -131,9 +129,11 @@ def decode_manifest(data: bytes | memoryview, place: str) -> Manifest:
                 f"{place} has format version {version}, and this shardify reads up to version "
                 f"{FORMAT_VERSION}. Upgrade shardify."
             )
-        manifest = msgspec.convert(content, Manifest)
-        if manifest.checksum != _checksum(content):
+        if content.get("checksum") != _checksum(content):
             raise ValueError("it fails its checksum")
+        if version == 1:
+            content = version1.translate_manifest(content)
+        manifest = msgspec.convert(content, Manifest)
     except (msgspec.DecodeError, ValueError) as error:
         raise DamagedDataError(
             f"{place} is damaged, edited or not a shardify manifest: {error}. Copy it again."

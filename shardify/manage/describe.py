@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from shardify.format import Manifest
+from shardify.format.schema import Schema
 
 
 def describe(manifest: Manifest) -> dict[str, Any]:
@@ -31,6 +32,6 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "splits": {split: totals(split) for split in manifest.splits},
         "meshes": len(manifest.meshes),
         "encoding": msgspec.to_builtins(manifest.encoding),
-        "conventions": msgspec.to_builtins(manifest.conventions),
+        "columns": msgspec.to_builtins(Schema(manifest.groups).columns),
         "skipped": manifest.skipped,
     }

@@ -16,7 +16,7 @@ CARD = "README.md"
 def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> None:
     if store.is_hub and not mesh.redistributable and not allow_restricted:
         raise SettingError(
-            f"The dataset holds human meshes, such as {mesh.name}, whose licence (BEDLAM2) forbids "
+            f"The dataset holds meshes, such as {mesh.name}, whose licence forbids "
             f"redistribution, and {store.url} is on the Hub. Convert without them, or pass "
             "--allow-restricted if you have the right to put them there."
         )

@@ -2,19 +2,18 @@
 
 import tarfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardify.common.errors import DamagedDataError, MissingFileError
+from shardify.codecs.png import check_png
+from shardify.common.errors import DamagedDataError, MissingFileError, SettingError
 from shardify.common.settings import available_cores
 from shardify.format import Dataset
-from shardify.format.arrays import decode_array, decode_record
-from shardify.format.dataset import scenes_of
-from shardify.format.fields import PACKED_SUFFIX
+from shardify.format.dataset import StoredScene, scenes_of
+from shardify.format.decoder import Decoder, Decoders
 from shardify.format.index import Span, checksum
 from shardify.format.manifest import GroupInfo, StoredFile
-from shardify.format.png import check_png, decode_png
 from shardify.manage.stream import CheckedStream, for_each_file
 from shardify.storage import Location
 from shardify.storage.retry import retrying
@@ -52,6 +51,14 @@ def verify(
     return {file.path: fault for file, fault in zip(files, faults, strict=True) if fault}
 
 
+class _Member(NamedTuple):
+    name: str
+    span: Span
+    scene: StoredScene
+    column: str
+    frames: int
+
+
 def _check_members(
     dataset: Dataset, group: GroupInfo, shard: int, stream: Any, *, deep: bool
 ) -> None:
@@ -60,48 +67,47 @@ def _check_members(
     except (DamagedDataError, MissingFileError):
         return  # reported as a file of its own
     place, name = dataset.store.locate(group.shards[shard].path), "its first member"
+    decoders = Decoders()
     try:
         with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
-            for name, span, size in _expected(dataset, group, shard):
+            for name, span, scene, column, frames in _expected(dataset, group, shard):
                 member = archive.next()
-                if not member or (member.name, member.offset_data, member.size) != (
-                    name,
-                    *span[1:3],
-                ):
+                found = member and (member.name, member.offset_data, member.size)
+                if found != (name, span.offset, span.size):
                     raise ValueError("the tar is cut short, or disagrees with the index")
                 data = stream.read(span.size)
                 if checksum(data) != span.checksum:
                     raise ValueError("it is cut short, or fails its checksum")
                 if deep:
-                    _decode(name, data, size)
+                    _decode(decoders.get(scene, column), memoryview(data), scene, frames)
             if archive.next():
                 raise ValueError("more members follow than the index has")
+    except SettingError:
+        raise
     except (ValueError, tarfile.TarError) as error:
         raise DamagedDataError(f"{place} is damaged at {name}: {error}.") from None
 
 
-def _expected(
-    dataset: Dataset, group: GroupInfo, shard: int
-) -> Iterator[tuple[str, Span, tuple[int, int]]]:
+def _expected(dataset: Dataset, group: GroupInfo, shard: int) -> Iterator[_Member]:
     index = dataset.index(group)
     first, end = np.searchsorted(index.shard, [shard, shard + 1]).tolist()
     for scene in scenes_of(group):
-        for row in range(
-            max(first, scene.first_row), min(end, scene.first_row + scene.info.frames)
-        ):
-            for column, member in enumerate(group.members):
-                yield (
-                    f"{scene.key(row - scene.first_row)}.{member}",
-                    index.span(row, column),
-                    scene.info.size,
-                )
+        scene_end = scene.first_row + scene.info.frames
+        for row in range(max(first, scene.first_row), min(end, scene_end)):
+            for column in group.columns:
+                place = index.locate(column.name, row)
+                if place and not place.position:
+                    name = f"{scene.key(row - scene.first_row)}.{column.member}"
+                    yield _Member(
+                        name, place.span, scene, column.name, index.run_length(column.name, row)
+                    )
 
 
-def _decode(name: str, data: bytes, size: tuple[int, int]) -> None:
-    if name.endswith(".png"):
-        check_png(data)
-        decode_png(data, np.empty((*size, 3), np.uint8))
-    elif name.endswith(".npz"):
-        decode_record(data)
+def _decode(decoder: Decoder, data: memoryview, scene: StoredScene, frames: int) -> None:
+    if decoder.column.codec == "png":
+        check_png(data)  # stock readers check its CRCs
+    if decoder.column.kind == "table":
+        decoder.as_stored(data, range(frames))
     else:
-        decode_array(data, packed=name.endswith(PACKED_SUFFIX))
+        room = np.empty(decoder.shape(scene), decoder.dtype)
+        decoder.decode_into(data, dict.fromkeys(range(frames), room))

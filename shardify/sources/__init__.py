@@ -1,9 +1,11 @@
 """One adapter per dataset. A module here that subclasses `Release` is found by itself."""
 
-import importlib
-import pkgutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePosixPath
 
 from shardify.common.errors import SettingError
+from shardify.common.registry import Registry
 from shardify.format.manifest import MANIFEST
 from shardify.sources.base import (
     BadSceneError,
@@ -16,7 +18,7 @@ from shardify.sources.base import (
     SourceError,
 )
 from shardify.sources.files import is_clutter
-from shardify.storage import Location, open_store
+from shardify.storage import FileInfo, Location, Store, open_store
 
 __all__ = [
     "BadSceneError",
@@ -30,30 +32,39 @@ __all__ = [
 ]
 
 
-def open_source(location: Location, kind: str | None = None) -> Source:
-    """The release at `location`, of the given kind or of the one that its files suggest."""
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    kinds = {release.name: release for release in Release.__subclasses__()}
-    names = ", ".join(sorted(kinds))
-    if kind is not None and kind not in kinds:
-        raise SettingError(f"--source {kind} is unknown. Choose one of {names}.")
+RELEASES: Registry[Release] = Registry(Release, __name__, "source")
 
+
+def open_source(location: Location, name: str | None = None) -> Source:
+    """The release at `location`: the one that is named, or else the one that its files show."""
+    releases = RELEASES.all()
+    if name is not None and name not in releases:
+        raise SettingError(f"--source {name} is unknown. Choose one of {', '.join(releases)}.")
     store = open_store(location)
     files = [file for file in store.list_files() if not is_clutter(file.path)]
     if not files:
         raise SourceError(f"{store.url} is not a folder with files in it. Check the path.")
-    matches = [kind] if kind else [name for name, r in kinds.items() if r.recognises(files)]
-    if not matches and any(file.path == MANIFEST for file in files):
-        raise SourceError(f"{store.url} is converted already. The order is SOURCE, then DEST.")
-    if not matches:
+    return releases[name or _detect(store, files)](store, files)
+
+
+def _detect(store: Store, files: Sequence[FileInfo]) -> str:
+    releases = RELEASES.all()
+    found = {name: path for name, r in releases.items() if (path := r.evidence(store, files))}
+    if len(found) == 1:
+        return next(iter(found))
+    if found:
+        listed = "; ".join(f"{name}, by {path}" for name, path in found.items())
         raise SourceError(
-            f"{store.url} holds no release that shardify knows ({names}); its first file is "
-            f"{files[0].path}. Give the folder that you downloaded a release to."
-        )
-    if len(matches) > 1:
-        raise SourceError(
-            f"{store.url} holds several releases ({', '.join(matches)}). "
+            f"{store.url} holds several releases ({listed}). "
             "Give the folder of one, or choose with --source."
         )
-    return kinds[matches[0]](store, files)
+    if any(file.path == MANIFEST for file in files):
+        raise SourceError(f"{store.url} is converted already. The order is SOURCE, then DEST.")
+    suffixes = Counter(PurePosixPath(file.path).suffix.lower() or "other" for file in files)
+    held = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
+    sought = "".join(f"\n  {name}: {release.looks_for}" for name, release in releases.items())
+    raise SourceError(
+        f"{store.url} holds no release that shardify knows. It has {held} files, such as "
+        f"{files[0].path}, and none of these:{sought}\n"
+        "Give the folder that you downloaded a release to, or name its kind with --source."
+    )

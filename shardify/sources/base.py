@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from shardify.common.arrays import Array
-from shardify.common.errors import ShardifyError
+from shardify.common.errors import SettingError, ShardifyError
 from shardify.format import Conventions, Credit
-from shardify.format.fields import BASE_FIELDS
-from shardify.format.index import SceneNotes
+from shardify.format.notes import SceneNotes
+from shardify.kinds import Kind
 from shardify.storage import FileInfo, Store
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def reading(place: str) -> Iterator[None]:
     """Report a decoder's ValueError as a fault of the file `place`."""
     try:
         yield
+    except SettingError:  # the job's fault, not the file's
+        raise
     except ValueError as error:
         raise BadSceneError(f"{place}: {error}") from None
 
@@ -48,13 +50,14 @@ class Camera:
 
     K: ArrayLike | None
     distortion: ArrayLike | None
-    """(k1, k2, p1, p2): zeros for a pinhole image."""
+    """The lens's coefficients. For `opencv`: (k1, k2, p1, p2), and zeros for a pinhole image."""
     world_from_camera: ArrayLike | None = None
     focal_length_mm: float | None = None
     focus_distance_m: float | None = None
     lens_to_object_m: float | None = None
     K_extrapolated: ArrayLike | None = None
     distortion_extrapolated: ArrayLike | None = None
+    lens: str = "opencv"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +65,8 @@ class Frame:
     rgb: bytes | Array
     """A PNG file, or (H, W, 3) uint8 pixels."""
     camera: Camera
-    arrays: Mapping[str, Array] = field(default_factory=dict)
-    """By member name without its extension: `depth`, `normal`, `static`, `binding`, ..."""
+    arrays: Mapping[str, ArrayLike | None] = field(default_factory=dict)
+    """By field: the standard ones, and those in the source's `kinds`. Any may be missing."""
     record: bytes | Mapping[str, ArrayLike] | None = None
     """The npz member, or its values. By default, those of `camera`."""
     size: tuple[int, int] | None = None
@@ -91,7 +94,8 @@ class Scene:
     name: str
     frames: Callable[["Workspace"], Iterable[LazyFrame | SceneDetails]]
     """Reads the scene: its frames in order, and perhaps its details."""
-    fields: tuple[str, ...] = BASE_FIELDS
+    fields: tuple[str, ...] = ()
+    """Those that it is sure to have, for planning. Whatever its frames hold is stored."""
     split: str | None = None
     """The source's own; without one, a hash of `split_id` decides."""
     split_id: str | None = None
@@ -138,6 +142,8 @@ class Source(ABC):
     name: str = "custom"
     credit: Credit = Credit("A custom dataset")
     conventions: Conventions = Conventions()
+    kinds: Mapping[str, str | Kind] = {}
+    """Its own fields, each with a kind's name, or with a kind that has units of its own."""
     remote: bool = False
     """Whether bytes may be damaged on their way, so that a bad scene deserves a second try."""
 
@@ -160,7 +166,10 @@ class Source(ABC):
 
 
 class Release(Source):
-    """A published dataset in a store. Subclasses in this package are detected by their listing."""
+    """A published dataset in a store. A subclass with a `name` is found by itself."""
+
+    looks_for: ClassVar[str]
+    """The files that `evidence` accepts, for the message when nothing is recognised."""
 
     def __init__(self, store: Store, files: Sequence[FileInfo]) -> None:
         self.store = store
@@ -169,7 +178,8 @@ class Release(Source):
 
     @classmethod
     @abstractmethod
-    def recognises(cls, files: Sequence[FileInfo]) -> bool: ...
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
+        """The path of a file that only this release would have, if there is one."""
 
 
 def frames_in(source_bytes: float) -> float:

@@ -15,7 +15,7 @@ from typing import IO, Any, BinaryIO, TypeVar
 
 import msgspec
 
-from shardify.format.fields import MAX_MEMBER_BYTES
+from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError, reading
 from shardify.sources.workspace import Workspace, open_file
 from shardify.storage import FileInfo, Store

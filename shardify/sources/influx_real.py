@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 
 from shardify.common.arrays import Array
+from shardify.common.limits import MAX_FRAMES
 from shardify.format import Credit
-from shardify.format.fields import INTRINSICS, MAX_FRAMES
+from shardify.format.fields import BASE_FIELDS
 from shardify.sources.base import (
     BadSceneError,
     Camera,
@@ -31,13 +32,14 @@ from shardify.sources.files import Entry, read_json, stored_entry
 from shardify.sources.influx_synth import INFLUX_PP_CITATION
 from shardify.sources.video import Picture, counted, rgb_frames, video_size
 from shardify.sources.workspace import Workspace
-from shardify.storage import FileInfo
+from shardify.storage import FileInfo, Store
 
 log = logging.getLogger("shardify")
 
 COUNTS, TRUTH = "video_frame_count_and_split{}.json", "gt_validation_dict{}.json"
 BENCHMARK_OF_SUFFIX = {"_v1": "influx", "_v2": "influx_pp_real", "": "influx"}
 """In order of preference: the first release's videos are also in `influx/`."""
+INTRINSICS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
 INTRINSICS_KEYS = ("intrinsics_gt", "intrinsics_gt_extrapolated")
 LENS_KEYS = ("focal_length_mm", "focus_distance_m")
 
@@ -65,10 +67,12 @@ class InfluxReal(Release):
         f"Cameras. NeurIPS 2025. arXiv:2510.23589.\n{INFLUX_PP_CITATION}",
     )
 
+    looks_for = COUNTS.format("*")
+
     @classmethod
-    def recognises(cls, files: Sequence[FileInfo]) -> bool:
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
         names = {COUNTS.format(suffix) for suffix in BENCHMARK_OF_SUFFIX}
-        return any(file.path.rpartition("/")[2] in names for file in files)
+        return next((file.path for file in files if file.path.rpartition("/")[2] in names), None)
 
     @cached_property
     def _listings(self) -> list[_Listing]:
@@ -114,6 +118,7 @@ class InfluxReal(Release):
                 listing.counts.get(name, _Count(0, "test")),
             )
             listed: dict[str, Any] = {
+                "fields": BASE_FIELDS,
                 "split": count.split,
                 "files": [file],
                 "expected_frames": count.frame_count,
@@ -193,7 +198,8 @@ def _frames(video: Entry, table: Array, workspace: Workspace) -> Iterator[LazyFr
 
 
 def _frame(picture: Picture, row: Array, origin: str) -> Frame:
-    pixels, (lens_mm, sensor_to_object) = picture(), row[16:]
+    pixels = picture()
+    lens_mm, sensor_to_object = np.where(row[16:] > 0, row[16:], np.nan)
     measured, extrapolated = _pinhole_and_lens(row[:8]), _pinhole_and_lens(row[8:16])
     camera = Camera(
         *measured,

@@ -14,10 +14,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from shardify.codecs.npy import decode_array
+from shardify.codecs.npz import decode_record
 from shardify.common.arrays import Array
 from shardify.format import Conventions, Credit
-from shardify.format.arrays import decode_array, decode_record
-from shardify.format.fields import BASE_FIELDS, NORMAL_FIELDS
+from shardify.format.fields import BASE_FIELDS
 from shardify.sources.base import (
     BadSceneError,
     Camera,
@@ -45,6 +46,7 @@ FOLDERS = {
     "normal": ("SurfaceNormal", ".npy"),
     "normal_sharp": ("SurfaceNormalSharp", ".npy"),
 }
+NORMAL_FIELDS = ("normal", "normal_sharp")
 PARTITIONS = {
     "indoors": range(515),
     "indoors_full": range(515, 1040),
@@ -63,6 +65,9 @@ INFLUX_PP_CITATION = (
 )
 
 _FIELD_OF_FOLDER = {folder.lower(): field for field, (folder, _) in FOLDERS.items()}
+_TELLTALE = re.compile(
+    r"(^|/)(Image\.tar\.gz|Image/Image(_\d+){4}\.png|(?i:camview(\.tar\.gz|/[^/]+\.npz)))$"
+)
 _NUMBERS = re.compile(r"\d+(?:_\d+)*$")
 
 Holdings = dict[str, list[FileInfo]]
@@ -79,9 +84,11 @@ class InfluxSynth(Release):
     )
     conventions = Conventions(normal_axes="right-up-backward")
 
+    looks_for = "Image.tar.gz and camview.tar.gz, or their extracted folders"
+
     @classmethod
-    def recognises(cls, files: Sequence[FileInfo]) -> bool:
-        return any(_classify(file.path) for file in files)
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
+        return next((file.path for file in files if _TELLTALE.search(file.path)), None)
 
     def scenes(self, request: Request) -> Iterator[Scene]:
         splits = split_by_rank(OFFICIAL_IDS.values(), DEFAULT_RATIOS, request.split_seed)

@@ -28,5 +28,5 @@ def split_by_rank(ids: Iterable[str], ratios: Sequence[float], seed: int) -> dic
 
 def split_by_digest(id_: str, seed: int) -> str:
     """80 : 10 : 10 on average, whatever other ids there are."""
-    position = int.from_bytes(_digest(id_, seed)) / 2**256
+    position = int.from_bytes(_digest(id_, seed), "big") / 2**256
     return "train" if position < 0.8 else "val" if position < 0.9 else "test"

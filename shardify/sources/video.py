@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from shardify.common.arrays import Array
-from shardify.format.fields import check_frame_size
+from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, reading
 from shardify.sources.files import Entry
 

@@ -7,9 +7,11 @@ from torch.nn.functional import max_pool2d
 
 from loaders import Augmenter, ClipLoader
 from loaders.augment import Lens, Resize
-from loaders.augment.augmenter import Draws
-from loaders.augment.geometry import crop_box, make_geometry, size_for_aspect
+from loaders.augment.framing import size_for_aspect
+from loaders.augment.geometry import crop_box, make_geometry
 from loaders.augment.lens import draw_lenses, solve_radial
+from loaders.augment.recipe import Draws
+from loaders.augment.render import render
 from shardify import ShardifyError
 from shardify.common.keyed import Keys
 from tests.helpers import DATA, FULL_SCENE, pixel_centres, project, world_points
@@ -69,10 +71,10 @@ def test_official_sizes_intrinsics_and_rays(case):
     size, yes = size_for_aspect(Resize(), case["aspect"]), np.array([True])
     cut = np.array([case["crop_yx"] or [0, 0]], float)[:, ::-1]
     box = crop_box(np.array([[720.0, 1280]]), size, cut, yes & case["stretch"])
-    lens = np.array([[*case["params_in"][4:], 0, 0]])
-    geometry = make_geometry(size, box, ~yes, yes, pinhole(case["params_in"][0])[None], lens)
+    K, lens = pinhole(case["params_in"][0])[None], np.pad([case["params_in"][4:]], ((0, 0), (0, 6)))
+    geometry = make_geometry(size, box, ~yes, yes, K, np.zeros(1, int), lens)
     out = {"rays": torch.empty(1, 3, *size)}
-    Augmenter(None).render({}, (720, 1280), Draws(geometry, []), out, np.arange(1))
+    render({}, {}, (720, 1280), Draws(geometry, []), out, np.arange(1))
 
     assert list(size) == case["size_hw"]
     np.testing.assert_allclose(

@@ -38,7 +38,10 @@ def test_converting_imports_nothing_heavy():
     ("arguments", "message"),
     [
         (["convert", "nowhere", "out"], "nowhere is not a folder with files"),
-        (["convert", DATA / "recipe", "out"], "holds no release"),
+        (
+            ["convert", DATA / "recipe", "out"],
+            "holds no release.*2 .json files(.*\n)+.*syn4d: .*\n",
+        ),
         (["convert", DATA, "out"], "several releases"),
         (["convert", DATA / "format-v1/synth", "out"], "converted already"),
         (["convert", RELEASE, "file/out"], "Cannot write .*file/out"),
@@ -98,7 +101,7 @@ def test_only_deep_verify_decodes(tmp_path):
     import zlib
 
     import shardify
-    from shardify.format.png import encode_png
+    from shardify.codecs.png import encode_png
     from tests.helpers import Numbered, convert, numbered_frame
 
     good = encode_png(numbered_frame(0, 0, (18, 32)))
@@ -131,9 +134,9 @@ def test_copy_resumes_checks_and_never_overwrites(synth, real, tmp_path):
 def test_demo_preview_and_bench(syn4d, tmp_path):
     assert run("demo", tmp_path).returncode == 0
     assert run("preview", syn4d, "-o", tmp_path / "views.png", "--clips", "1").returncode == 0
-    for name, rows in {"clips.png": 3, "views.png": 2}.items():
+    for name, (rows, tiles) in {"clips.png": (3, 7), "views.png": (2, 8)}.items():
         sheet = Image.open(tmp_path / name)
-        assert sheet.width == 7 * 286 + 6 and 170 * rows < sheet.height < 240 * rows
+        assert sheet.width == tiles * 286 + 6 and 170 * rows < sheet.height < 240 * rows
         assert len(sheet.getcolors(2**24)) > 5000
     report = run("bench", tmp_path / "shards", "--seconds", "0.3").stdout
     assert re.search(r"(?s)frames/s.*reading.*decoding.*To go faster", report)

@@ -16,11 +16,15 @@ from PIL import Image
 
 from loaders import ClipLoader
 from shardify import ShardifyError
+from shardify.codecs.npy import encode_array
+from shardify.codecs.npyz import Npyz
+from shardify.codecs.png import decode_png, encode_png
 from shardify.format import Dataset, tar
-from shardify.format.arrays import decode_array, encode_array
-from shardify.format.png import decode_png, encode_png
+from shardify.kinds import Depth
 from shardify.manage.verify import verify
 from tests.helpers import DATA, FULL_SCENE, assert_same_batches, copy_of, numbered_dataset
+
+ZSTD = Npyz(Depth())
 
 
 def as_png(image, **options):
@@ -71,32 +75,35 @@ def test_arrays_keep_every_bit(dtype, shape):
     little = array.byteswap() if dtype[0] == ">" else array
 
     assert np.load(io.BytesIO(encode_array(array))).tobytes() == little.tobytes()
-    assert decode_array(encode_array(array, packed=True), packed=True).tobytes() == little.tobytes()
+    assert ZSTD.decode_frame(ZSTD.encode_frame(array), None).tobytes() == little.tobytes()
 
 
 def test_zstd_depth_is_at_most_65_percent_of_gzip():
     maps = np.load(DATA / "influx-synth/expected.npz")[f"{FULL_SCENE}.depth_sharp"]
-    packed = sum(len(encode_array(depth, packed=True)) for depth in maps)
+    packed = sum(len(ZSTD.encode_frame(depth)) for depth in maps)
     assert packed <= 0.65 * sum(len(gzip.compress(encode_array(depth))) for depth in maps)
 
 
 def test_index_and_manifest_are_as_documented(synth):
     """A second reader, from docs/format.md and stock libraries."""
+
+    def array(packed):
+        return np.frombuffer(packed["data"], packed["dtype"]).reshape(packed["shape"])
+
     manifest = json.loads((synth / "manifest.json").read_text())
     claimed = manifest.pop("checksum")
     canonical = json.dumps(manifest, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert hashlib.sha256(canonical.encode()).hexdigest() == claimed
     for group in manifest["groups"]:
         index = msgpack.unpackb((synth / group["index"]["path"]).read_bytes())
-        shard, places = (
-            np.frombuffer(index[k]["data"], index[k]["dtype"]).reshape(index[k]["shape"])
-            for k in ("shard", "members")
-        )
         keys = [f"{s['name']}/{n:06d}" for s in group["scenes"] for n in range(s["frames"])]
-        for key, number, row in zip(keys, shard, places.tolist(), strict=True):
-            with tarfile.open(synth / group["shards"][number]["path"]) as archive:
-                for extension, (offset, size, checksum) in zip(group["members"], row, strict=True):
-                    member = archive.getmember(f"{key}.{extension}")
+        for column in group["columns"]:
+            spans = array(index["members"][column["name"]]["spans"]).tolist()
+            for key, shard, (offset, size, checksum) in zip(
+                keys, array(index["shard"]), spans, strict=True
+            ):
+                with tarfile.open(synth / group["shards"][shard]["path"]) as archive:
+                    member = archive.getmember(f"{key}.{column['member']}")
                     assert (member.offset_data, member.size) == (offset, size)
                     assert xxhash.xxh3_64_intdigest(archive.extractfile(member).read()) == checksum
 
@@ -153,7 +160,7 @@ def test_version_1_dataset_opens_whole(syn4d, synth):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "version 2.*Upgrade"),
+        ('"format_version": 2', '"format_version": 3', "version 3.*Upgrade"),
         ('"frames": 8', '"frames": 7', "fails its checksum"),
         ("{", "", "damaged"),
     ],

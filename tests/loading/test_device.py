@@ -5,8 +5,9 @@ import time
 import pytest
 import torch
 
-from loaders import Augmenter, ClipLoader, clip_loader
-from loaders.transfer import Transfer
+from loaders import Augmenter, ClipLoader
+from loaders.stages import prefetch
+from loaders.stages.transfer import Transfer
 from tests.augment.test_module import EVERYTHING, make_batch
 from tests.helpers import numbered_dataset, numbered_frame
 
@@ -58,7 +59,7 @@ def assert_close(found, expected):
 def test_whole_batch_on_the_device_equals_the_cpus_workers(request, monkeypatch, case, device):
     expected = list(make_loader(request, case, "cpu"))
     if device == "cpu":
-        monkeypatch.setattr(clip_loader, "make_transfer", Transfer)
+        monkeypatch.setattr(prefetch, "make_transfer", Transfer)
     else:
         torch.set_float32_matmul_precision("high")  # TF32
         request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from loaders import ClipLoader, assembly
+from loaders import ClipLoader
+from loaders.stages.decode import TorchDecoder
 from shardify import ShardifyError
 from shardify.storage import LocalStore
 from tests.helpers import (
@@ -113,7 +114,7 @@ def test_no_threads_or_files_are_left(numbered):
 
 
 def test_closing_from_another_thread_ends_the_wait(numbered, monkeypatch):
-    monkeypatch.setattr(assembly, "decode_into", lambda *_, **__: time.sleep(0.02))
+    monkeypatch.setattr(TorchDecoder, "decode_into", lambda *_, **__: time.sleep(0.02))
     loader = ClipLoader(numbered, workers=1)
     threading.Timer(0.1, loader.close).start()
     with pytest.raises(ShardifyError, match="was closed"):
@@ -160,7 +161,7 @@ def test_stats_name_the_bottleneck(numbered, monkeypatch, bottleneck):
 
     if bottleneck != "none":
         owner, name = (
-            (LocalStore, "read_into") if bottleneck == "reading" else (assembly, "decode_into")
+            (LocalStore, "read_into") if bottleneck == "reading" else (TorchDecoder, "decode_into")
         )
         monkeypatch.setattr(owner, name, slowed(getattr(owner, name)))
     loader = ClipLoader(numbered, batch_size=4, workers=1)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from loaders import ClipLoader, assembly
-from loaders.ranks import Ranks, find_ranks
+from loaders import ClipLoader
+from loaders.sampling.ranks import Ranks, find_ranks
+from loaders.stages.decode import TorchDecoder
 from shardify import ShardifyError
 from shardify.format import Dataset
 from tests.helpers import assert_same_batches, clips_of, copy_of, numbered_dataset, numbered_frame
@@ -142,7 +143,7 @@ def test_resume_from_every_step(numbered, tmp_path):
         states.append(loader.state_dict())
         batches.append(batch)
     following, elsewhere = list(loader), copy_of(numbered, tmp_path)
-    size = Dataset(numbered).span(Dataset(numbered).scenes[0], 0, "png").size
+    size = Dataset(numbered).locate(Dataset(numbered).scenes[0], 0, "rgb").span.size
 
     assert all(type(value) in (int, str) for value in states[2].values())
     for step, state in enumerate(states):
@@ -245,7 +246,7 @@ def test_shuffle_window_keeps_few_shards_open(tmp_path):
     loader = ClipLoader(tmp_path, batch_size=2, shuffle_window=4, fields=[])
     clips = clips_of(loader)
     shards = [
-        dataset.span(dataset.scenes_by_name[scene], frames[0], "png").path
+        dataset.locate(dataset.scenes_by_name[scene], frames[0], "rgb").span.path
         for scene, frames in clips
     ]
     lives = [(shards.index(s), len(shards) - shards[::-1].index(s)) for s in set(shards)]
@@ -257,8 +258,10 @@ def test_shuffle_window_keeps_few_shards_open(tmp_path):
 
 
 def test_overlapping_clips_decode_each_frame_once(numbered, monkeypatch):
-    calls, real = [], assembly.decode_into
-    monkeypatch.setattr(assembly, "decode_into", lambda *a, **k: (calls.append(1), real(*a, **k)))
+    calls, real = [], TorchDecoder.decode_into
+    monkeypatch.setattr(
+        TorchDecoder, "decode_into", lambda *a, **k: (calls.append(1), real(*a, **k))
+    )
     (batch,) = ClipLoader(
         numbered, None, scenes="scene_02", clip_length=4, clip_hop=1, batch_size=8
     )

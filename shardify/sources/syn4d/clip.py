@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from shardify.codecs.png import check_png, decode_grey_png
 from shardify.common.arrays import Array
 from shardify.common.errors import SettingError
-from shardify.format.fields import check_frame_size
-from shardify.format.index import Part, SceneNotes
-from shardify.format.png import check_png, decode_grey_png
+from shardify.common.limits import check_frame_size
+from shardify.format.notes import SceneNotes, SceneObject
 from shardify.sources.base import BadSceneError, Frame, LazyFrame, SceneDetails, reading
 from shardify.sources.files import Entry, read_csv, read_json
 from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
@@ -39,6 +39,13 @@ _FIELDS_OF_KIND = {
 
 Loaded = tuple[str, bytes]
 """A file's place and bytes."""
+
+
+def is_telltale(member: str) -> bool:
+    """Whether only an archive of Syn4D would hold it."""
+    return bool(
+        re.search(r"/(be_seq|meta_exr_csv/|exr_layers/|\w+_safetensors/|seq_\d{6}_)", member)
+    )
 
 
 def is_needed(path: str, clips: Collection[str], fields: Collection[str]) -> bool:
@@ -86,7 +93,7 @@ class Clip:
                 records[stem][part] = number
             seen = set[str]().union(*records.values(), *masks.values())
             notes, placements = self._cast(len(rows), seen, needed=bool(bound))
-            numbers = {part.name: number for number, part in enumerate(notes.parts)}
+            numbers = {part.name: number for number, part in enumerate(notes.objects)}
             stems = [f"{self.name}_{time:04d}" for time in range(len(rows))]
             if tracks and not bound:
                 self.workspace.note_gap(
@@ -185,7 +192,7 @@ class Clip:
     def _cast(self, frames: int, seen: set[str], *, needed: bool) -> tuple[SceneNotes, Array]:
         """Without bindings, a clip can do without its actors."""
         parts, table = (
-            [Part(name, None) for name in part_names(False, 0)],
+            [SceneObject(name, None) for name in part_names(False, 0)],
             np.zeros((frames, 2, 13)),
         )
         body_name, start = None, 0
@@ -212,7 +219,9 @@ class Clip:
                 if needed:
                     parts, table = Cast(self.metadata, self.workspace, frames).place(body, objects)
                 else:
-                    parts = [Part(name, None) for name in part_names(bool(body), len(objects))]
+                    parts = [
+                        SceneObject(name, None) for name in part_names(bool(body), len(objects))
+                    ]
             except SettingError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -222,11 +231,12 @@ class Clip:
         except BadSceneError:
             if needed:
                 raise
-        parts += [Part(name, None) for name in sorted(seen - {part.name for part in parts})]
+        parts += [SceneObject(name, None) for name in sorted(seen - {part.name for part in parts})]
         if len(parts) > MAX_PARTS:
             raise BadSceneError(f"it has {len(parts)} moving parts; the limit is {MAX_PARTS}")
         table = np.pad(table, ((0, 0), (0, len(parts) - table.shape[1]), (0, 0)))
-        return SceneNotes(tuple(parts), self._captions(), body_name, start), table
+        extras = {"body": body_name, "body_start_frame": start}
+        return SceneNotes(tuple(parts), self._captions(), extras), table
 
     def _captions(self) -> tuple[tuple[int, int, str], ...]:
         if not self.captions:

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from shardify.common.arrays import Array
-from shardify.format.index import Part
+from shardify.format.notes import SceneObject
 from shardify.sources.base import BadSceneError
 from shardify.sources.files import Entry, read_json
 from shardify.sources.syn4d.world import NEGATE_Y, SWAP_Y_Z, Actor, comment
@@ -34,14 +34,16 @@ class Cast:
     def __init__(self, metadata: Mapping[str, Entry], workspace: Workspace, frames: int) -> None:
         self._metadata, self._workspace, self._time = metadata, workspace, np.arange(frames)
 
-    def place(self, body: Actor | None, objects: Sequence[Actor]) -> tuple[list[Part], Array]:
+    def place(
+        self, body: Actor | None, objects: Sequence[Actor]
+    ) -> tuple[list[SceneObject], Array]:
         """The parts, and (frames, parts, 13): the mesh's frame, then its 3 x 4 placement."""
         names = part_names(body is not None, len(objects))
-        parts = [Part(name, None) for name in names]
+        parts = [SceneObject(name, None) for name in names]
         table = np.zeros((len(self._time), len(names), 13))
 
         def put(number: int, mesh: str, mesh_frames: Array, placement: Array) -> None:
-            parts[number] = Part(names[number], mesh)
+            parts[number] = SceneObject(names[number], mesh)
             table[:, number] = np.column_stack([mesh_frames, placement.reshape(-1, 12)])
 
         if body:

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from shardify.common.arrays import Array
-from shardify.format.fields import MAX_MEMBER_BYTES
+from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import reading
 
 DTYPES = {"U8": "u1", "I32": "<i4", "U32": "<u4", "I64": "<i8"}

@@ -6,9 +6,10 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 from shardify.common.errors import ShardifyError
@@ -32,11 +33,13 @@ from shardify.sources.files import (
     is_clutter,
     read_csv,
 )
-from shardify.sources.syn4d.clip import Clip, is_needed
+from shardify.sources.syn4d.clip import Clip, is_needed, is_telltale
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store, open_store
 
 ARCHIVE = ".tar.zst"
+MAPPING = "sequence_to_asset_mapping.csv"
+ARCHIVES_PEEKED, MEMBERS_PEEKED = 3, 200
 CAMERAS = re.compile(r"(?:(.*)/)?ground_truth/meta_exr_csv/([^/]+)_camera\.csv")
 MAX_MEMBER_BYTES = 2**33
 """A clip's bindings are one file, which is read in pieces."""
@@ -57,9 +60,15 @@ class Syn4D(Release):
     )
     conventions = Conventions(depth_units_per_metre=100, max_depth_m=300)
 
+    looks_for = "ground_truth/meta_exr_csv/*_camera.csv, extracted or in a .tar.zst"
+
     @classmethod
-    def recognises(cls, files: Sequence[FileInfo]) -> bool:
-        return any(f.path.lower().endswith(ARCHIVE) or CAMERAS.fullmatch(f.path) for f in files)
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
+        for file in files:
+            if CAMERAS.fullmatch(file.path) or posixpath.basename(file.path) == MAPPING:
+                return file.path
+        archives = [file for file in files if file.path.lower().endswith(ARCHIVE)]
+        return next((f.path for f in archives[:ARCHIVES_PEEKED] if _starts_right(store, f)), None)
 
     def scenes(self, request: Request) -> Iterator[Scene]:
         if "depth" in request.fields and not importlib.util.find_spec("OpenEXR"):
@@ -156,7 +165,7 @@ class Syn4D(Release):
 
     def _archived_clips(self, archive: FileInfo, scene: str, videos: set[str]) -> set[str]:
         """The videos beside an archive name its clips. If some may be missing, look inside."""
-        path = posixpath.join(posixpath.dirname(archive.path), "sequence_to_asset_mapping.csv")
+        path = posixpath.join(posixpath.dirname(archive.path), MAPPING)
         mappings = folder_entries(
             self.store, [f for f in self.files if f.path == path], ""
         ).values()
@@ -172,6 +181,13 @@ class Syn4D(Release):
                 f"{archive.path} has no ground_truth/meta_exr_csv, so it is not Syn4D"
             )
         return clips
+
+
+def _starts_right(store: Store, archive: FileInfo) -> bool:
+    with suppress(BadSceneError):
+        members = archive_members(store, archive, Workspace(lambda *_: None))
+        return any(is_telltale(name) for name, *_ in islice(members, MEMBERS_PEEKED))
+    return False
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,157 @@
+"""Reading a batch that a user has made: which of its tensors are maps, and its cameras."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loaders.augment.cameras import NextCameras, SourceCameras
+from shardify.common.arrays import Array, Size
+from shardify.common.errors import SettingError
+from shardify.format.cameras import Cameras, lens_keys
+from shardify.kinds import KINDS, Kind, MapKind
+from shardify.kinds.base import covers_same_view
+from shardify.lenses import MAX_PARAMETERS
+
+CAMERA_SHAPES = {
+    "K": (3, 3),
+    "distortion": (4,),
+    "lens_model": (),
+    "lens_parameters": (MAX_PARAMETERS,),
+    "world_from_camera": (4, 4),
+    "image_from_original": (3, 3),
+}
+SMALLEST_LIKELY_MAP = 8
+"""A tensor with a shorter side is taken for a map only if it has the picture's very size."""
+WIDER_TYPES = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+
+
+class GivenBatch:
+    def __init__(self, batch: Mapping[str, Any], kinds: Mapping[str, Kind]) -> None:
+        self._batch, self._kinds = batch, kinds
+        if not isinstance(batch, Mapping):
+            raise SettingError(
+                f'The batch is a {type(batch).__name__}. Pass {{"rgb": ..., "K": ...}}.'
+            )
+        names = [n for n, kind in kinds.items() if isinstance(kind, MapKind) and n in batch]
+        if "K" not in batch or not set(names) - {"valid"}:
+            raise SettingError("The batch needs `K`, and `rgb` or another map.")
+        if "tracks" in batch or "bindings" in batch:
+            raise SettingError("Tracks are augmented only by the loader: pass it `augment=`.")
+        for name in names:
+            if not isinstance(batch[name], Tensor):
+                raise SettingError(f"`{name}` is a {type(batch[name]).__name__}. Give a tensor.")
+        self.lead: tuple[int, ...] = tuple(np.shape(batch["K"])[:-2])
+        """B, B T or B V T."""
+        first = batch[names[0]]
+        self.device: torch.device = first.device
+        self.size: Size = tuple(first.shape[-2:])
+        self.maps = {name: self._map(name) for name in names}
+        """Each is (frames, [C,] H, W)."""
+        self._refuse_undeclared_maps()
+        self.cameras = self._cameras()
+
+    def source_cameras(self) -> SourceCameras:
+        length = self.lead[-1] if len(self.lead) > 1 else 1
+        shots = math.prod(self.lead) // length
+        following = None
+        if any(getattr(self._kinds[name], "looks_ahead", False) for name in self.maps):
+            frames = np.tile(np.arange(length), (shots, 1))
+            if np.shape(self._batch.get("frame", ())) == self.lead:
+                frames = _on_host(self._batch["frame"]).reshape(shots, length)
+            # Where the batch lacks the scene's next frame, that is taken to have the same camera.
+            rows = np.arange(frames.size) + (np.diff(frames, append=frames[:, -1:]) == 1).ravel()
+            following = NextCameras.of({k: v[rows] for k, v in self.cameras.items()}, frames)
+        return SourceCameras.of(self.cameras, np.tile(self.size, (shots, 1)), following)
+
+    def _map(self, name: str) -> Tensor:
+        tensor, kind = self._batch[name], self._kinds[name]
+        lead, channels = tensor.shape[: len(self.lead)], tensor.shape[len(self.lead) : -2]
+        if not self.lead or lead != self.lead or tensor.ndim < len(lead) + 2 or len(channels) > 1:
+            raise self._misshapen(name, "")
+        if not covers_same_view(tensor.shape[-2:], self.size):
+            raise self._misshapen(name, f" The picture is {self.size}.")
+        if kind.name == "colour":
+            if channels != (3,):
+                raise self._misshapen(name, "")
+            if not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+                raise SettingError(f"`{name}` is {tensor.dtype}. Give uint8, or floats in [0, 1].")
+        elif tensor.is_floating_point() and kind.name != "labels":
+            self._check_kind(name, np.zeros((1, 1, *channels), np.float32))
+            tensor = tensor.float()
+        elif kind.name == "labels":  # any type may be taken nearest, and masks often have a channel
+            tensor = tensor.to(WIDER_TYPES.get(tensor.dtype, tensor.dtype))
+        elif kind.name == "depth":
+            tensor = tensor.float()
+        else:
+            self._check_kind(name, np.zeros((1, 1, *channels), np.int64))
+        return tensor.flatten(0, len(lead) - 1).to(self.device)  # type: ignore[no-any-return]
+
+    def _check_kind(self, name: str, example: Array) -> None:
+        try:
+            self._kinds[name].checked(example)
+        except ValueError as error:
+            wanted = str(error).rpartition(", not ")[2]
+            raise self._misshapen(name, f" One frame is stored as {wanted}.") from None
+
+    def _misshapen(self, name: str, more: str) -> SettingError:
+        tensor = self._batch[name]
+        return SettingError(
+            f"`{name}` has the shape {tuple(tensor.shape)} and the type {tensor.dtype}, but `K` of "
+            f"shape {(*self.lead, 3, 3)} calls for {self.lead}, any channels, and then H and W, "
+            f"with a batch axis first.{more}"
+        )
+
+    def _refuse_undeclared_maps(self) -> None:
+        for name, value in _leaves(self._batch):
+            if name in self._kinds or name in CAMERA_SHAPES or name == "rays":
+                continue
+            shape = tuple(value.shape)
+            if len(shape) > 2 and any(map(self._is_map_size, (shape[-2:], shape[-3:-1]))):
+                raise SettingError(
+                    f"`{name}` has the shape {shape}, like a picture, and would not be warped with "
+                    f'it. Give it a kind, as in Augmenter(..., kinds={{"{name}": "labels"}}); '
+                    f"`value` passes it through. The kinds are {', '.join(KINDS.all())}."
+                )
+
+    def _is_map_size(self, size: tuple[int, ...]) -> bool:
+        if size == self.size:
+            return True
+        small, large = sorted([size, self.size])
+        return min(size) >= SMALLEST_LIKELY_MAP and covers_same_view(small, (large[0], large[1]))
+
+    def _cameras(self) -> Cameras:
+        count, cameras = math.prod(self.lead), {}
+        for name, shape in CAMERA_SHAPES.items():
+            if name in self._batch:
+                if np.shape(self._batch[name]) != (*self.lead, *shape):
+                    raise SettingError(f"`{name}` must have the shape {(*self.lead, *shape)}.")
+                cameras[name] = _on_host(self._batch[name]).reshape(count, *shape)
+        cameras.setdefault("image_from_original", np.tile(np.eye(3), (count, 1, 1)))
+        models = cameras.get("lens_model", np.zeros(count)).astype(np.int64)
+        parameters = cameras.get("lens_parameters", np.zeros((count, MAX_PARAMETERS))).copy()
+        if (distortion := cameras.get("distortion")) is not None:
+            # It has the last word wherever it says anything, since users may have changed it.
+            told = ~np.isnan(distortion).any(axis=1) | ("lens_parameters" not in cameras)
+            models[told], parameters[told] = 0, np.pad(distortion[told], ((0, 0), (0, 4)))
+        return cameras | lens_keys(models, parameters)
+
+
+def _on_host(values: Any) -> Array:
+    if isinstance(values, Tensor):
+        return np.asarray(values.detach().cpu().double().numpy())
+    return np.asarray(values, np.float64)
+
+
+def _leaves(batch: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    """The arrays and tensors, also those in mappings within it."""
+    leaves = []
+    for name, value in batch.items():
+        if isinstance(value, Mapping):
+            leaves += _leaves(value, f"{prefix}{name}.")
+        elif isinstance(value, Tensor | np.ndarray):
+            leaves.append((f"{prefix}{name}", value))
+    return leaves

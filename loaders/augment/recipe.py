@@ -1,0 +1,113 @@
+"""What is to be done to the frames, and the draws that decide how, made on the host from keys."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loaders.augment.cameras import SourceCameras
+from loaders.augment.config import Augment, AugmentConfig, load_config
+from loaders.augment.distributions import between
+from loaders.augment.framing import draw_geometry, size_for_aspect
+from loaders.augment.geometry import Geometry
+from loaders.augment.photometric import Effect, draw_effects
+from shardify.common.arrays import Size
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
+from shardify.common.lazy import lazy
+from shardify.common.limits import MAX_PIXELS
+from shardify.common.settings import plain
+from shardify.kinds import Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """All that chance decides, with one row for each frame."""
+
+    geometry: Geometry
+    effects: list[Effect]
+
+    def __getitem__(self, rows: Any) -> "Draws":
+        return Draws(self.geometry[rows], [effect[rows] for effect in self.effects])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: AugmentConfig
+    size: Size | None
+    rgb_dtype: torch.dtype
+    training: bool
+    """If not, colour and noise are left out."""
+
+    @classmethod
+    def parse(
+        cls,
+        augment: Augment,
+        size: Sequence[int] | None,
+        dtype: torch.dtype | str,
+        *,
+        training: bool,
+    ) -> "Recipe":
+        return cls(load_config(augment), _parse_size(size), _parse_dtype(dtype), training)
+
+    @lazy
+    def is_idle(self) -> bool:
+        return self.size is None and self.config == AugmentConfig()
+
+    @property
+    def sets_size(self) -> bool:
+        return bool(self.size or self.config.resize)
+
+    def output_pixels(self, source: Size) -> int:
+        if self.size is None and self.config.resize:
+            return self.config.resize.area
+        return math.prod(self.size or source)
+
+    def dtype_of(self, kind: Kind, source: Tensor) -> torch.dtype:
+        """Of a map's output."""
+        return self.rgb_dtype if kind.name == "colour" else source.dtype
+
+    def draw(self, clip_keys: Keys, batch_key: Keys, source: SourceCameras) -> Draws:
+        """`source` has the same number of shots, its views, for each of the clips."""
+        size = self.size or (int(source.sizes[0, 0]), int(source.sizes[0, 1]))
+        if self.size is None and (resize := self.config.resize):
+            aspect = between(batch_key.child("aspect").uniform(), resize.aspect).item()
+            size = size_for_aspect(resize, aspect)
+        clips = len(clip_keys.values)
+        views = len(source.sizes) // clips
+        shared_keys = Keys(clip_keys.values.repeat(views))
+        shot_keys = shared_keys.child(np.tile(np.arange(views), clips))
+        # The views of a clip share one world, so they flip together.
+        geometry = draw_geometry(self.config, size, shot_keys, shared_keys, source)
+        colours = self.config.photometric
+        if colours is None or not (self.training or colours.in_evaluation):
+            return Draws(geometry, [])
+        # Noise is as strong as it would have been at the release's size, before any --max-side.
+        reduction = np.sqrt(geometry.reduction.prod(axis=1)) / source.scale.reshape(-1)
+        return Draws(geometry, draw_effects(colours, shot_keys, source.K.shape[1], reduction))
+
+
+def _parse_size(size: Sequence[int] | None) -> Size | None:
+    if size is None:
+        return None
+    sides = plain(size)
+    is_pair = isinstance(sides, list) and [type(side) for side in sides] == [int, int]
+    if not (is_pair and min(sides) > 0 and math.prod(sides) <= MAX_PIXELS):
+        raise SettingError(
+            f"size={size!r} is not (H, W) of 1 to {MAX_PIXELS:,} pixels, such as (252, 448)."
+        )
+    return sides[0], sides[1]
+
+
+def _parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    """A torch type or its name, as a config file holds it."""
+    found = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not (found == torch.uint8 or found.is_floating_point):
+        raise SettingError(
+            f"dtype={dtype!r} cannot hold rgb. Use torch.uint8 or a torch float type."
+        )
+    return found

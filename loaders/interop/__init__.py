@@ -1,0 +1,1 @@
+"""Other projects' interfaces: trainers, and the InFlux leaderboard."""

@@ -1,0 +1,87 @@
+"""From predictions on a loader's images to a file for the InFlux leaderboard."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardify.common.errors import SettingError
+from shardify.format import Dataset
+from shardify.storage import LocalStore, Location
+
+INTRINSICS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
+MAX_BYTES = 200 * 2**20
+
+
+def original_intrinsics(
+    batch: Mapping[str, Any], K: Tensor, distortion: Tensor | None = None
+) -> Tensor:
+    """Map intrinsics of the batch's images back through every flip, crop and resize.
+
+    Returns float64 (..., 8): fx, fy, cx, cy, k1, k2, p1, p2 for the frames of the release.
+    """
+    affine, K = batch["image_from_original"].double(), K.double()
+    if K.shape != affine.shape:
+        raise SettingError(
+            f"K has the shape {tuple(K.shape)}; this batch needs {tuple(affine.shape)}."
+        )
+    affine = affine.to(K.device)
+    scale = affine.diagonal(dim1=-2, dim2=-1)[..., :2]
+    focal = K.diagonal(dim1=-2, dim2=-1)[..., :2] / scale.abs()
+    centre = (K[..., :2, 2] - affine[..., :2, 2]) / scale
+    lens = K.new_zeros(*K.shape[:-2], 4) if distortion is None else distortion.double()
+    return torch.cat([focal, centre, lens[..., :3], lens[..., 3:] * scale[..., :1].sign()], dim=-1)
+
+
+def write_submission(
+    path: Location,
+    dataset: Location,
+    predictions: Mapping[tuple[str, int], Iterable[float]],
+    *,
+    method_name: str,
+    version: str | None = None,
+) -> int:
+    """Write every test frame of an InFlux-Real `dataset`, and return how many lack a prediction.
+
+    `predictions` maps (video, frame) to a row of `original_intrinsics`. `version` is "influx",
+    "influx_pp_real" or "all"; by default, all that the dataset was converted from.
+    """
+    benchmarks = Dataset(dataset).manifest.extras.get("test_frames")
+    if not benchmarks:
+        raise SettingError(f"{dataset} was not converted from InFlux-Real. Give one that was.")
+    choices = [*benchmarks, "all"] if len(benchmarks) > 1 else list(benchmarks)
+    version = version or choices[-1]
+    if version not in choices:
+        raise SettingError(
+            f"version={version!r}: {dataset} allows {', '.join(choices)}. Choose one."
+        )
+    lengths = {video: count for videos in benchmarks.values() for video, count in videos.items()}
+    rows = {}
+    for (video, frame), values in predictions.items():
+        row = rows[video, int(frame)] = [float(value) for value in values]
+        if not 0 <= frame < lengths.get(video, 0) or len(row) != len(INTRINSICS):
+            raise SettingError(
+                f"The prediction for frame {frame} of {video} is not {len(INTRINSICS)} numbers for "
+                'a test frame. Predict on split="test", and map with original_intrinsics.'
+            )
+
+    metadata = {"method_name": method_name, "intrinsics_type": "rad-tan", "version": version}
+    submission: dict[str, Any] = {"submission_metadata": metadata}
+    missing = 0
+    for video, count in (lengths if version == "all" else benchmarks[version]).items():
+        submission[video] = {}
+        for frame in range(count):
+            missing += (video, frame) not in rows
+            row = rows.get((video, frame), [math.nan] * len(INTRINSICS))
+            # Nine digits keep float32's precision, and all 558,663 test frames within the limit.
+            numbers = [float(f"{value:.9g}") if math.isfinite(value) else None for value in row]
+            submission[video][str(frame)] = dict(zip(INTRINSICS, numbers, strict=True))
+    data = json.dumps(submission, separators=(",", ":"), allow_nan=False).encode()
+    if len(data) > MAX_BYTES:
+        raise SettingError(f"{path} would exceed 200 MiB. Submit one version at a time.")
+    LocalStore(Path(path).parent).write(Path(path).name, data)
+    return missing

@@ -1,0 +1,70 @@
+"""Where a loader stands, and where its next pass begins."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loaders.sampling.order import Layout
+
+REPEAT = 2**32
+"""Added to an epoch's number, it gives another order that still counts as that epoch."""
+
+
+@dataclass
+class Position:
+    """Where a pass begins, and how far it has come."""
+
+    epoch: int = 0
+    start: int = 0
+    """Clips of this epoch that all ranks together had handed out before the pass."""
+    layout: Layout | None = None
+    """Fixed once the epoch has begun, so that it outlives a change of batch size."""
+    looks: int = 0
+    """Passes from here that took one batch and no more."""
+    batches: int = 0
+    global_batch: int = 0
+
+    @property
+    def consumed(self) -> int:
+        return self.start + self.batches * self.global_batch
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.position = Position()
+        self._asked_for_again = False
+        self._trainer_counts = False
+
+    def move_to(self, position: Position) -> None:
+        self.position, self._asked_for_again = position, False
+
+    @property
+    def epoch(self) -> int:
+        return self.position.epoch % REPEAT
+
+    def set_epoch(self, epoch: int, *, by_trainer: bool = False) -> None:
+        """A trainer names every epoch, so the passes between its calls must not be later ones."""
+        self._trainer_counts = by_trainer
+        self._asked_for_again = epoch == self.epoch
+        if not self._asked_for_again:
+            self.position = Position(epoch)
+
+    def following_epoch(self) -> int:
+        return self.position.epoch + REPEAT if self._trainer_counts else self.epoch + 1
+
+    def begin_pass(self, new_layout: Callable[[], Layout], global_batch: int) -> Position:
+        """A pass that took one batch was only a look, which other ranks may not have had."""
+        last = self.position
+        if last.batches > 1:
+            last = Position(self.epoch if self._asked_for_again else self.following_epoch())
+        looks = 0 if self._asked_for_again else last.looks + last.batches
+        self._asked_for_again = False
+        layout = last.layout if last.start and last.layout else new_layout()
+        self.position = Position(last.epoch, last.start, layout, looks, 0, global_batch)
+        return self.position
+
+    def end_pass(self, position: Position) -> None:
+        """After its last batch, unless the cursor has been moved meanwhile."""
+        if position is self.position:
+            self.position = Position(
+                self.epoch if self._asked_for_again else self.following_epoch()
+            )

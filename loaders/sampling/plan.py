@@ -1,0 +1,92 @@
+"""A mix of datasets with its settings and seed: all that decides what each epoch holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from loaders.sampling.epoch import Epoch
+from loaders.sampling.order import Layout, Order
+from loaders.sampling.sampler import SAMPLERS
+from loaders.sampling.settings import Mix, parse_clip_settings, parse_fields, parse_mix
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
+from shardify.common.settings import whole_number
+from shardify.format import Dataset, StoredScene
+
+HUB_SHUFFLE_WINDOW = 256
+
+
+class Plan:
+    def __init__(self, data: Mix, seed: int, fields: str | Sequence[str], **shared: Any) -> None:
+        """`shared` are `parse_clip_settings`' arguments, which a mix may override."""
+        mix = parse_mix(data)
+        self.seed = whole_number("seed", seed, 0)
+        self.datasets = [Dataset(location) for location in mix]
+        stored = [field for dataset in self.datasets for field in dataset.manifest.fields]
+        shared["fields"] = parse_fields(fields, stored)
+        self.settings = parse_clip_settings(**shared)
+        """Those that all datasets share are the same in every sampler."""
+        self.weights = [weight for weight, _ in mix.values()]
+        settings = [parse_clip_settings(**shared | own) for _, own in mix.values()]
+        self.samplers = [
+            SAMPLERS.find(own.sampling)(dataset, own)
+            for dataset, own in zip(self.datasets, settings, strict=True)
+        ]
+        self.sizes = {scene.info.size for scene in self.scenes()}
+
+    def scenes(self) -> Iterator[StoredScene]:
+        """All that take part."""
+        return (view for sampler in self.samplers for views in sampler.sequences for view in views)
+
+    @property
+    def default_shuffle_window(self) -> int:
+        return HUB_SHUFFLE_WINDOW * any(dataset.store.is_hub for dataset in self.datasets)
+
+    def epoch_length(self, batch_size: int, world_size: int, steps: int | None = None) -> int:
+        """In clips."""
+        slots, clips = batch_size * world_size, sum(map(len, self.samplers))
+        if self.settings.shuffle and clips < slots and not steps:
+            raise SettingError(
+                f"{self.datasets[0].store.url}: {clips} clips are too few for one step of "
+                f"{slots} ({batch_size} on each rank). Lower batch_size or clip_hop, use "
+                "fewer ranks, or set ClipLoader's steps_per_epoch to repeat clips."
+            )
+        return steps * slots if steps else clips
+
+    def check_one_size(self, clips_at_once: int) -> None:
+        """For batches that nothing resizes."""
+        if len(self.sizes) == 1:
+            return
+        sequences = (views for sampler in self.samplers for views in sampler.sequences)
+        if clips_at_once > 1 or any(len({v.info.size for v in views}) > 1 for views in sequences):
+            raise SettingError(
+                f"The scenes come in several sizes, {sorted(self.sizes)[:4]}, and a step needs "
+                "one. Pass ClipLoader size=(H, W), or an augment that resizes."
+            )
+
+    def key(self, epoch: int) -> Keys:
+        return Keys.of(self.seed).child(epoch if self.settings.shuffle else "in order")
+
+    def order(self, epoch: int, layout: Layout) -> Order:
+        return Order(self.samplers, self.weights, layout, self.key(epoch))
+
+    def epoch(self, number: int, layout: Layout) -> Epoch:
+        return Epoch(self.order(number, layout), self.key(number))
+
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree with.
+
+        The keys never change: `torch.distributed.checkpoint` fails on one that a checkpoint lacks.
+        """
+        settings = [asdict(sampler.settings) for sampler in self.samplers]
+        identity = {
+            "data": "+".join(dataset.manifest.checksum[:16] for dataset in self.datasets),
+            "weights": str([round(weight / sum(self.weights), 9) for weight in self.weights]),
+            "clips": "+".join(sampler.fingerprint for sampler in self.samplers),
+            "seed": self.seed,
+        }
+        for name in settings[0]:
+            if name not in ("fields", "sampling"):  # these count through `clips`
+                values = [repr(own[name]) for own in settings]
+                identity[name] = "+".join(values) if len(set(values)) > 1 else values[0]
+        return identity

@@ -1,0 +1,42 @@
+"""What the stages are given: the loader's choices, and the things that one pass shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from loaders.augment.recipe import Recipe
+from loaders.sampling.settings import ClipSettings
+from loaders.stages.buffers import BufferPool
+from loaders.stages.fetch import Fetcher
+from loaders.stages.stats import Meter
+from loaders.stages.threads import Threads
+from loaders.stages.transfer import Transfer
+from shardify.format import Dataset
+from shardify.format.decoder import Decoders
+from shardify.format.schema import Schema
+from shardify.storage.cache import Cache
+
+
+@dataclass(frozen=True)
+class Setup:
+    """It lasts as long as its loader."""
+
+    settings: ClipSettings
+    schema: Schema
+    """Of the stored fields that were asked for."""
+    decoders: Decoders
+    recipe: Recipe
+    buffers: BufferPool
+    meter: Meter
+    caches: Mapping[Dataset, Cache]
+    extrapolated: bool
+    skip_damaged: bool
+
+
+@dataclass(frozen=True)
+class Context:
+    """It lasts for one pass."""
+
+    setup: Setup
+    fetcher: Fetcher
+    transfer: Transfer
+    workers: Threads

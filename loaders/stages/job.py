@@ -1,0 +1,199 @@
+"""One batch on its way through the stages: which runs when, and on which thread."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from loaders.augment.recipe import Draws
+from loaders.batch import Batch
+from loaders.sampling.epoch import Step
+from loaders.stages.captions import CaptionStage
+from loaders.stages.collate import by_clip, by_shot
+from loaders.stages.context import Context
+from loaders.stages.decode import allocate_stack, decode_members
+from loaders.stages.fetch import Reads
+from loaders.stages.labels import gather_labels, source_cameras
+from loaders.stages.optional import OptionalStage
+from loaders.stages.render import Maps, allocate_maps, frames_per_task, render_chunk, render_chunks
+from loaders.stages.request import Member, Request, Stack, make_request
+from loaders.stages.tasks import Task, TaskGraph
+from loaders.stages.transfer import Tensors
+from loaders.tracks.stage import TrackStage
+from shardify.common.arrays import Array
+from shardify.common.errors import DamagedDataError
+from shardify.common.lazy import lazy
+
+HandOver = Callable[[], Batch]
+"""What is left for the consumer to do."""
+
+OPTIONAL_STAGES: tuple[type[OptionalStage], ...] = (TrackStage, CaptionStage)
+
+
+class Fetching:
+    """A batch whose reads have been started."""
+
+    def __init__(self, context: Context, step: Step) -> None:
+        setup = context.setup
+        self.request: Request = make_request(step, setup.schema.map_fields)
+        self.reads: Reads = context.fetcher.start(self.request.spans())
+        self.optional = [
+            stage(context, self.request.shots)
+            for stage in OPTIONAL_STAGES
+            if stage.stored_field in setup.settings.stored_fields
+        ]
+
+
+class Job(ABC):
+    """A batch that the workers are decoding. The subclasses differ in who renders it."""
+
+    def __init__(self, context: Context, fetching: Fetching) -> None:
+        self._context, self._setup = context, context.setup
+        self.request, self._reads, self._optional = (
+            fetching.request,
+            fetching.reads,
+            fetching.optional,
+        )
+        self.damaged: dict[int, DamagedDataError] = {}
+        """By the clip's place in the batch."""
+        self._labels = gather_labels(self.request, self._setup)
+        self._graph: TaskGraph[HandOver] = TaskGraph()
+
+    def start(self) -> None:
+        staging = self._context.transfer.staging
+        decoded = [allocate_stack(s, self._setup.schema, staging) for s in self.request.stacks]
+        tasks = [
+            self._add_decoding(*pair) for pair in zip(self.request.stacks, decoded, strict=True)
+        ]
+        for stage in self._optional:
+            for shot in range(len(self.request.shots)):
+                self._graph.add(partial(self._load, stage, shot))
+        finish = self._add_rest(decoded, tasks)
+        self._graph.start(self._context.workers, lambda: _no_batch if self.damaged else finish())
+
+    def wait(self, seconds: float) -> bool:
+        """Whether there is a batch to hand over, or `damaged` clips."""
+        return self._graph.wait(seconds)
+
+    def hand_over(self) -> Batch:
+        """On the consumer's thread, and so on its CUDA stream."""
+        return self._graph.take_result()()
+
+    @abstractmethod
+    def _add_rest(
+        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+    ) -> Callable[[], HandOver]:
+        """Returns the workers' last task. For each stack, `tasks` fill each of its slots."""
+
+    @lazy
+    def _draws(self) -> Draws:
+        """Never made for frames that go out as they were decoded."""
+        step, setup = self.request.step, self._setup
+        cameras = source_cameras(self.request, self._labels, setup)
+        return setup.recipe.draw(step.clip_keys, step.batch_key, cameras)
+
+    def _add_decoding(self, stack: Stack, decoded: dict[str, Tensor]) -> dict[int, list[Task]]:
+        arrays = {name: tensor.numpy() for name, tensor in decoded.items()}
+        at_once, bundles = frames_per_task(stack.size), defaultdict(list)
+        for member in stack.members.values():
+            bundles[min(member.slots.values()) // at_once].append(member)
+        tasks_of_slot = defaultdict(list)
+        for members in bundles.values():
+            task = self._graph.add(partial(self._decode, stack, members, arrays))
+            for slot in {slot for member in members for slot in member.slots.values()}:
+                tasks_of_slot[slot].append(task)
+        return tasks_of_slot
+
+    def _decode(self, stack: Stack, members: list[Member], arrays: dict[str, Array]) -> None:
+        setup = self._setup
+        for member, error in decode_members(
+            members, self._reads, arrays, setup.decoders, setup.meter
+        ):
+            self.damaged |= dict.fromkeys(self.request.clips_that_need(stack, member), error)
+
+    def _load(self, stage: OptionalStage, shot: int) -> None:
+        start = time.perf_counter()
+        try:
+            stage.load(shot)
+        except DamagedDataError as error:
+            self.damaged[shot // (self._setup.settings.views or 1)] = error
+        self._setup.meter.add_since("decoding_seconds", start)
+
+    def _allocate_maps(self, decoded: Tensors) -> Maps:
+        idle = self._setup.recipe.is_idle
+        size = self.request.stacks[0].size if idle else self._draws.geometry.size
+        return allocate_maps(
+            self.request, decoded[0], size, self._setup, self._context.transfer.empty
+        )
+
+    def _render(self, stack: Stack, chunk: slice, decoded: dict[str, Tensor], maps: Maps) -> None:
+        if maps.to_render and not self.damaged:
+            start = time.perf_counter()
+            render_chunk(stack, chunk, decoded, self._draws, maps, self._setup)
+            self._setup.meter.add_since("augmenting_seconds", start)
+
+    def _to_upload(self) -> list[Tensors]:
+        return [stage.to_upload(self._draws.geometry) for stage in self._optional]
+
+    def _collate(self, maps: Maps, uploaded: Sequence[Tensors]) -> Batch:
+        setup, device = self._setup, self._context.transfer.device
+        geometry = None if setup.recipe.is_idle else self._draws.geometry
+        shots = by_shot(self.request, maps.finished(), self._labels, geometry, device)
+        for stage, tensors in zip(self._optional, uploaded, strict=True):
+            start = time.perf_counter()
+            shots |= stage.finish(shots, tensors, self._draws.geometry)
+            setup.meter.add_since("augmenting_seconds", start)
+        return by_clip(self.request, shots, setup.settings.views, device)
+
+
+class CpuJob(Job):
+    """The workers render each frame while it is still in their cache."""
+
+    def _add_rest(
+        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+    ) -> Callable[[], HandOver]:
+        maps = self._allocate_maps(decoded)
+        for stack, tensors, tasks_of_slot in zip(self.request.stacks, decoded, tasks, strict=True):
+            for chunk in render_chunks(stack, maps, self._setup) if maps.to_render else ():
+                after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
+                self._graph.add(partial(self._render, stack, chunk, tensors, maps), after)
+
+        def finish() -> HandOver:
+            batch = self._collate(maps, self._to_upload())
+            return lambda: batch
+
+        return finish
+
+
+class DeviceJob(Job):
+    """The workers upload the decoded frames, and the consumer renders them all at once."""
+
+    def _add_rest(
+        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+    ) -> Callable[[], HandOver]:
+        def upload() -> HandOver:
+            send = self._context.transfer.send
+            receivers = [send(tensors) for tensors in (decoded, *self._to_upload())]
+            return partial(self._render_and_collate, receivers)
+
+        return upload
+
+    def _render_and_collate(self, receivers: Sequence[Callable[[], Tensors]]) -> Batch:
+        decoded, *uploaded = (receive() for receive in receivers)
+        maps = self._allocate_maps(decoded)
+        for stack, tensors in zip(self.request.stacks, decoded, strict=True):
+            self._render(stack, slice(None), tensors, maps)
+        return self._collate(maps, uploaded)
+
+
+def _no_batch() -> Batch:
+    raise AssertionError("A batch with damaged clips is never handed over.")
+
+
+def start_job(context: Context, fetching: Fetching) -> Job:
+    job = (CpuJob if context.transfer.renders_in_workers else DeviceJob)(context, fetching)
+    job.start()
+    return job

@@ -1,0 +1,68 @@
+"""A batch's cameras, values and frame numbers, from the indexes alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaders.augment.cameras import NextCameras, SourceCameras
+from loaders.stages.context import Setup
+from loaders.stages.request import Request, Shot
+from shardify.common.arrays import Array, Ints
+from shardify.format.cameras import Cameras, image_from_original, read_cameras
+from shardify.format.index import Index
+from shardify.format.schema import presence_key
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """One row for each frame of the batch."""
+
+    cameras: Cameras
+    """For the pictures as stored."""
+    exact: dict[str, Array]
+    """These keep their types, and no augmentation changes them."""
+
+
+def gather_labels(request: Request, setup: Setup) -> Labels:
+    shots, schema = request.shots, setup.schema
+    frames = np.array([frame for shot in shots for frame in shot.frames])
+    rows_of = _index_rows(shots, frames)
+    cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
+    scalings = np.array([image_from_original(shot.scene.info) for shot in shots])
+    cameras["image_from_original"] = scalings.repeat(len(shots[0].frames), axis=0)
+
+    repeated = [clip.repeated for clip in request.step.clips for _ in clip.views]
+    exact = {"frame": frames, "repeated": np.array(repeated).reshape(-1)}
+    exact |= {name: schema.read_values(name, rows_of) for name in schema.value_fields}
+    for name, column in schema.columns.items():
+        if column.gaps:
+            flags = [index.has(name, rows) for index, rows in rows_of]
+            exact[presence_key(name)] = np.concatenate(flags)
+    return Labels(cameras, exact)
+
+
+def source_cameras(request: Request, labels: Labels, setup: Setup) -> SourceCameras:
+    """What the recipe draws for."""
+    shots, frames = request.shots, labels.exact["frame"]
+    length = len(shots[0].frames)
+    following = None
+    if any(setup.schema.map_kind(name).looks_ahead for name in setup.schema.map_fields):
+        last = np.repeat([shot.scene.info.frames - 1 for shot in shots], length)
+        rows_of = _index_rows(shots, np.minimum(frames + 1, last))
+        cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
+        following = NextCameras.of(cameras, frames.reshape(-1, length))
+    sizes = np.array([shot.scene.info.size for shot in shots])
+    return SourceCameras.of(labels.cameras, sizes, following)
+
+
+def _index_rows(shots: Sequence[Shot], frames: Ints) -> list[tuple[Index, Ints]]:
+    """Neighbouring shots of one group are looked up together."""
+    length = len(shots[0].frames)
+    rows = frames + np.array([shot.scene.first_row for shot in shots]).repeat(length)
+    found, first = [], 0
+    for end, (dataset, scene, _) in enumerate(shots, start=1):
+        if end == len(shots) or shots[end].scene.group is not scene.group:
+            found.append((dataset.index(scene.group), rows[first * length : end * length]))
+            first = end
+    return found

@@ -1,0 +1,214 @@
+"""One pass over some steps, which keeps a bounded number of batches on their way."""
+
+import atexit
+import itertools
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from loaders.batch import Batch
+from loaders.sampling.epoch import Step
+from loaders.stages.budget import Budget
+from loaders.stages.context import Context, Setup
+from loaders.stages.fetch import Fetcher, Reads
+from loaders.stages.job import Fetching, Job, start_job
+from loaders.stages.threads import Threads
+from loaders.stages.transfer import make_transfer
+from shardify.common.errors import DamagedDataError, SettingError
+from shardify.format import Dataset
+
+T = TypeVar("T")
+log = logging.getLogger("shardify")
+
+MAX_SUBSTITUTES = 100
+CLOSE_SECONDS = 1
+READERS_SECONDS = 0.1
+"""A stalled read ends by itself, and is not worth holding the user up for."""
+CLOSED = "This pass was closed, or a newer one began. Iterate again."
+FORKED = "This pass began in another process, and its threads stayed there. Iterate again."
+
+
+@dataclass(frozen=True)
+class HeadStart:
+    """Reads that a pass has started for the one after it."""
+
+    reads: Reads
+    readers: Threads
+
+
+class Pass:
+    """A feeder thread starts the work. The consumer takes the batches in order."""
+
+    def __init__(
+        self, setup: Setup, budget: Budget, device: torch.device, before: "Pass | None" = None
+    ) -> None:
+        """It ends the pass `before` it, and takes over that one's head start."""
+        self._setup, self._budget, self._process = setup, budget, os.getpid()
+        self._inherited = before._hand_down() if before else None
+        self._feeder = Threads(1, "shardify-feed", compute=True)
+        self._readers = Threads(budget.connections, "shardify-read")
+        self._workers = Threads(budget.workers, "shardify-decode", compute=True)
+        started = self._inherited.reads if self._inherited else {}
+        fetcher = Fetcher(self._readers, setup.buffers, setup.caches, setup.meter, started)
+        transfer = make_transfer(device, setup.buffers)
+        self._context = Context(setup, fetcher, transfer, self._workers)
+        self._room = threading.Semaphore(budget.decoded)
+        self._jobs: queue.SimpleQueue[Job | BaseException] = queue.SimpleQueue()
+        self._next_reads: Reads = {}
+        self._closed = self._finished = False
+
+    def start(self, steps: Iterable[Step], count: int, next_steps: Iterable[Step] = ()) -> None:
+        """There are `count` steps. The bytes of `next_steps` are fetched for the next pass."""
+        self._feeder.run(partial(self._feed, itertools.chain(steps, next_steps), count))
+        self._feeder.finish()
+        atexit.register(self.close)  # a daemon thread inside torch would abort the exit
+
+    def take(self) -> Batch:
+        self._check_open()
+        job = self._jobs.get()
+        if isinstance(job, BaseException):
+            self._check_open()
+            raise job
+        self._wait(job)
+        for attempt in itertools.count():
+            if not job.damaged:
+                break
+            first = job.damaged[min(job.damaged)]
+            if not self._setup.skip_damaged:
+                raise DamagedDataError(
+                    f'{first} To go on without it, pass ClipLoader on_error="skip".'
+                )
+            if attempt == MAX_SUBSTITUTES:
+                raise DamagedDataError(f"{first} So are {attempt} clips tried in its place.")
+            with torch.inference_mode(False):  # the workers write to its tensors
+                step = self._with_substitutes(job, attempt)
+                job = start_job(self._context, Fetching(self._context, step))
+            self._wait(job)
+        self._room.release()
+        return job.hand_over()
+
+    def finish(self) -> None:
+        """After the last batch. Only the reads for the next pass run on."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        self._feeder.join(deadline)
+        self._readers.finish()
+        self._stop_computing(deadline)
+        self._finished = True
+
+    def leave(self) -> None:
+        """The consumer has gone, after all the batches or before."""
+        if not self._finished:
+            self.close()
+
+    def close(self) -> None:
+        if self._process != os.getpid() or self._closed:
+            return
+        self._closed = True
+        self._jobs.put(SettingError(CLOSED))
+        self._room.release()
+        self._readers.abandon()
+        self._stop_computing(time.monotonic() + CLOSE_SECONDS)
+        self._readers.join(time.monotonic() + READERS_SECONDS)
+        self._next_reads = {}
+        while not self._jobs.empty():  # frees their buffers
+            self._jobs.get()
+        self._jobs.put(SettingError(CLOSED))
+
+    def _stop_computing(self, deadline: float) -> None:
+        atexit.unregister(self.close)
+        if self._inherited:
+            self._inherited.readers.abandon()
+        for threads in (self._feeder, self._workers):
+            threads.abandon()
+        for threads in (self._feeder, self._workers):
+            threads.join(deadline)
+
+    def _hand_down(self) -> HeadStart | None:
+        if self._finished and not self._closed and self._process == os.getpid():
+            return HeadStart(dict(self._next_reads), self._readers)
+        self.close()
+        return None
+
+    def _check_open(self) -> None:
+        if self._process != os.getpid():
+            raise SettingError(FORKED)
+        if self._closed:  # by another thread or a signal handler
+            raise SettingError(CLOSED) from None
+
+    def _wait(self, job: Job) -> None:
+        try:
+            while not job.wait(0.2):
+                self._check_open()
+        finally:
+            self._check_open()
+
+    def _feed(self, steps: Iterable[Step], count: int) -> None:
+        try:
+            ahead = self._budget.fetched
+            indexed = _ahead(self._request_indexes(steps), ahead)
+            fetching = (Fetching(self._context, _when_ready(*item)) for item in indexed)
+            for number, batch in enumerate(_ahead(fetching, ahead)):
+                if number >= count:
+                    self._next_reads |= batch.reads
+                    continue
+                self._room.acquire()
+                if self._closed:
+                    return
+                self._jobs.put(start_job(self._context, batch))
+        except BaseException as error:
+            self._jobs.put(error)
+
+    def _request_indexes(self, steps: Iterable[Step]) -> Iterator[tuple[Step, list[Future[Any]]]]:
+        requests: dict[tuple[Dataset, str], Future[Any]] = {}
+        for step in steps:
+            needed = []
+            for clip in step.clips:
+                for group in (view.group for view in clip.views):
+                    if clip.dataset.store.remote and not clip.dataset.has_read_index(group):
+                        if (key := (clip.dataset, group.name)) not in requests:
+                            requests[key] = self._readers.submit(partial(clip.dataset.index, group))
+                        needed.append(requests[key])
+            yield step, needed
+
+    def _with_substitutes(self, job: Job, attempt: int) -> Step:
+        step = job.request.step
+        clips = list(step.clips)
+        for place, error in sorted(job.damaged.items()):
+            if not attempt and not clips[place].padding:
+                log.warning("Skipping a clip. %s", error)
+                self._setup.meter.add(skipped=1)
+            clips[place] = step.epoch.substitute(int(step.positions[place]), attempt)
+        return replace(step, clips=clips)
+
+
+def _when_ready(step: Step, indexes: Iterable[Future[Any]]) -> Step:
+    for index in indexes:
+        index.result()
+    return step
+
+
+def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
+    """Stay up to `depth` items ahead, gaining slowly so that the first comes soon.
+
+    A failure is raised in its turn, after the items before it.
+    """
+    waiting: deque[T] = deque()
+    try:
+        for count, item in enumerate(items):
+            waiting.append(item)
+            if len(waiting) > min(depth, count // 2):
+                yield waiting.popleft()
+    except Exception:
+        yield from waiting
+        raise
+    yield from waiting

@@ -1,0 +1,104 @@
+"""Fifth stage: from decoded stacks to the batch's maps, through the recipe's render."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loaders.augment.recipe import Draws
+from loaders.augment.render import allocate_outputs, render
+from loaders.augment.rows import Allocate, take_rows
+from loaders.stages.context import Setup
+from loaders.stages.request import Request, Stack
+from shardify.common.arrays import Size
+
+TASK_PIXELS = 250_000
+"""Small frames are worked on several at a time, so that Python's share stays small."""
+
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """Each is (rows, [C,] h, w)."""
+
+    size: Size
+    to_render: dict[str, Tensor]
+    ready: dict[str, Tensor]
+    """These go out as they were decoded."""
+    all_valid: Tensor | None
+    """To be filled with True, if nothing is warped."""
+
+    def finished(self) -> dict[str, Tensor]:
+        valid = {} if self.all_valid is None else {"valid": self.all_valid.fill_(True)}
+        return self.ready | self.to_render | valid
+
+
+def frames_per_task(size: Size) -> int:
+    return max(1, TASK_PIXELS // math.prod(size))
+
+
+def allocate_maps(
+    request: Request, decoded: Mapping[str, Tensor], size: Size, setup: Setup, empty: Allocate
+) -> Maps:
+    """`decoded` is the first stack's."""
+    recipe, kinds = setup.recipe, setup.schema.kinds
+    maps = {name: _channels_first(tensor) for name, tensor in decoded.items()}
+    ready, all_valid = {}, None
+    if recipe.is_idle:
+        all_valid = empty((request.rows, *size), torch.bool)
+        if len(request.stacks[0].slots) == request.rows:  # the decoders' buffers are the batch
+            ready = {
+                name: tensor
+                for name, tensor in maps.items()
+                if tensor.shape[-2:] == size
+                and tensor.dtype == recipe.dtype_of(kinds[name], tensor)
+            }
+    rest = {name: tensor for name, tensor in maps.items() if name not in ready}
+    to_render = allocate_outputs(
+        recipe,
+        rest,
+        kinds,
+        (request.rows, *size),
+        empty,
+        valid=all_valid is None,
+        rays="rays" in setup.settings.fields,
+    )
+    return Maps(size, to_render, ready, all_valid)
+
+
+def render_chunks(stack: Stack, maps: Maps, setup: Setup) -> Sequence[slice]:
+    """The stack's rows in pieces for the CPU's threads.
+
+    A piece stays within a clip, so that no rounding depends on what else is in the batch.
+    """
+    only_copies = setup.recipe.is_idle and "rays" not in maps.to_render
+    run = len(stack.rows) if only_copies else setup.settings.clip_length
+    at_once = frames_per_task(maps.size)
+    return [
+        slice(first + n, first + min(n + at_once, run))
+        for first in range(0, len(stack.rows), run)
+        for n in range(0, run, at_once)
+    ]
+
+
+def render_chunk(
+    stack: Stack,
+    chunk: slice,
+    decoded: Mapping[str, Tensor],
+    draws: Draws,
+    maps: Maps,
+    setup: Setup,
+) -> None:
+    rows, slots = np.array(stack.rows[chunk]), np.array(stack.slot_of_row[chunk])
+    sources = {
+        name: _channels_first(take_rows(tensor, slots))
+        for name, tensor in decoded.items()
+        if name in maps.to_render
+    }
+    render(sources, setup.schema.kinds, stack.size, draws[rows], maps.to_render, rows)
+
+
+def _channels_first(frames: Tensor) -> Tensor:
+    return frames.permute(0, 3, 1, 2) if frames.ndim == 4 else frames

@@ -1,0 +1,96 @@
+"""First stage: from a step's clips to the distinct frames and members that they need."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loaders.sampling.epoch import Step
+from shardify.common.arrays import Size
+from shardify.format import Dataset, StoredScene
+from shardify.format.index import Span
+
+
+class Shot(NamedTuple):
+    """One view of one clip. A batch's rows are its shots' frames, in order."""
+
+    dataset: Dataset
+    scene: StoredScene
+    frames: Sequence[int]
+
+
+class Member(NamedTuple):
+    dataset: Dataset
+    scene: StoredScene
+    frame: int
+    field: str
+    span: Span
+    slots: dict[int, int]
+    """By position in the member: the slot of the stack that the frame is decoded into."""
+
+
+@dataclass(eq=False)
+class Stack:
+    """Frames whose maps have the same sizes. Each has one slot, however many rows show it."""
+
+    example: StoredScene
+    rows: list[int] = field(default_factory=list)
+    slot_of_row: list[int] = field(default_factory=list)
+    slots: dict[tuple[Dataset, StoredScene, int], int] = field(default_factory=dict)
+    members: dict[tuple[Dataset, Span], Member] = field(default_factory=dict)
+    gaps: list[tuple[str, int]] = field(default_factory=list)
+    """The field and the slot, where a frame lacks a field."""
+
+    @property
+    def size(self) -> Size:
+        return self.example.info.size
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    step: Step
+    shots: list[Shot]
+    stacks: list[Stack]
+
+    @property
+    def rows(self) -> int:
+        return len(self.shots) * len(self.shots[0].frames)
+
+    def spans(self) -> Iterator[tuple[Dataset, Span]]:
+        return (key for stack in self.stacks for key in stack.members)
+
+    def clips_that_need(self, stack: Stack, member: Member) -> set[int]:
+        """By their places in the batch."""
+        rows_per_clip, slots = self.rows // len(self.step.clips), set(member.slots.values())
+        pairs = zip(stack.rows, stack.slot_of_row, strict=True)
+        return {row // rows_per_clip for row, slot in pairs if slot in slots}
+
+
+def make_request(step: Step, fields: Sequence[str]) -> Request:
+    """`fields` are the maps to decode."""
+    shots = [Shot(clip.dataset, view, clip.frames) for clip in step.clips for view in clip.views]
+    stacks: dict[tuple[object, ...], Stack] = {}
+    row = 0
+    for dataset, scene, frames in shots:
+        sizes = scene.info.size, *scene.info.field_sizes.items()
+        stack = stacks.get(sizes) or stacks.setdefault(sizes, Stack(scene))
+        for frame in frames:
+            stack.rows.append(row)
+            stack.slot_of_row.append(
+                stack.slots.setdefault((dataset, scene, frame), len(stack.slots))
+            )
+            row += 1
+    for stack in stacks.values():
+        _find_members(stack, fields)
+    return Request(step, shots, list(stacks.values()))
+
+
+def _find_members(stack: Stack, fields: Sequence[str]) -> None:
+    for (dataset, scene, frame), slot in stack.slots.items():
+        for name in fields:
+            if (place := dataset.locate(scene, frame, name)) is None:
+                stack.gaps.append((name, slot))
+            elif shared := stack.members.get((dataset, place.span)):
+                shared.slots[place.position] = slot
+            else:
+                member = Member(dataset, scene, frame, name, place.span, {place.position: slot})
+                stack.members[dataset, place.span] = member

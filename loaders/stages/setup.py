@@ -1,0 +1,41 @@
+"""From a plan and a user's choices to what the stages need."""
+
+from loaders.augment.recipe import Recipe
+from loaders.sampling.plan import Plan
+from loaders.stages.buffers import BufferPool
+from loaders.stages.context import Setup
+from loaders.stages.decode import TorchDecoder
+from loaders.stages.stats import Meter
+from shardify.format.decoder import Decoders
+from shardify.format.schema import Schema
+from shardify.storage import Location
+from shardify.storage.cache import Cache
+
+
+def make_setup(
+    plan: Plan,
+    recipe: Recipe,
+    memory: int,
+    *,
+    cache_dir: Location | None = None,
+    cache_bytes: int = 0,
+    extrapolated: bool = False,
+    skip_damaged: bool = False,
+) -> Setup:
+    groups = {id(scene.group): scene.group for scene in plan.scenes()}
+    caches = {
+        dataset: Cache(cache_dir, cache_bytes, dataset.manifest.checksum)
+        for dataset in plan.datasets
+        if cache_dir
+    }
+    return Setup(
+        settings=plan.settings,
+        schema=Schema(groups.values(), plan.settings.stored_fields),
+        decoders=Decoders(TorchDecoder),
+        recipe=recipe,
+        buffers=BufferPool(memory // 2),
+        meter=Meter(),
+        caches=caches,
+        extrapolated=extrapolated,
+        skip_damaged=skip_damaged,
+    )

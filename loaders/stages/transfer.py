@@ -1,0 +1,86 @@
+"""Fourth stage: from the decoders' buffers to the device."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from loaders.stages.buffers import BufferPool
+
+Tensors = list[dict[str, Tensor]]
+
+
+class Transfer:
+    """For any device but the CPU and CUDA: a plain copy."""
+
+    def __init__(self, device: torch.device, buffers: BufferPool) -> None:
+        self.device, self._buffers = device, buffers
+
+    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Host memory for decoders to fill."""
+        return self._buffers.tensor(shape, dtype)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @property
+    def renders_in_workers(self) -> bool:
+        return False
+
+    def send(self, staged: Tensors) -> Callable[[], Tensors]:
+        """Called by a worker. The consumer calls the result, to use the tensors."""
+        sent = [{name: t.to(self.device, copy=True) for name, t in some.items()} for some in staged]
+        return lambda: sent
+
+
+class CpuTransfer(Transfer):
+    """Nothing moves, and the workers augment frames while those are still in their cache."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.staging(shape, dtype)
+
+    @property
+    def renders_in_workers(self) -> bool:
+        return True
+
+
+class CudaTransfer(Transfer):
+    """Uploads on a side stream, so that they overlap the training step."""
+
+    def __init__(self, device: torch.device, buffers: BufferPool) -> None:
+        super().__init__(device, buffers)
+        self._stream = _side_stream(device)
+
+    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # torch pools pinned blocks, and reuses one only after the copies from it have run.
+        with torch.cuda.device(self.device):
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def send(self, staged: Tensors) -> Callable[[], Tensors]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            sent = [
+                {n: t.to(self.device, non_blocking=True) for n, t in some.items()}
+                for some in staged
+            ]
+            uploaded = self._stream.record_event()
+
+        def receive() -> Tensors:
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(uploaded)
+            for some in sent:
+                for tensor in some.values():
+                    tensor.record_stream(stream)  # or a later upload could overwrite it in use
+            return sent
+
+        return receive
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes, since torch's allocator keeps a pool for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def make_transfer(device: torch.device, buffers: BufferPool) -> Transfer:
+    return {"cpu": CpuTransfer, "cuda": CudaTransfer}.get(device.type, Transfer)(device, buffers)

@@ -1,0 +1,82 @@
+"""The PNG container: its chunks, and the filtered rows in them. Metadata is never looked at."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+from isal.igzip_lib import IgzipDecompressor, IsalError
+
+from shardify.common.arrays import Pixels
+from shardify.common.limits import check_frame_size
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+GREY, RGB, PALETTE, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6
+CHANNELS = {GREY: 1, RGB: 3, PALETTE: 1, GREY_ALPHA: 2, RGBA: 4}
+_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+
+
+class Header(NamedTuple):
+    width: int
+    height: int
+    bit_depth: int
+    colour_type: int
+    compression: int = 0
+    filtering: int = 0
+    interlace: int = 0
+
+
+class PngFile(NamedTuple):
+    header: Header
+    stream: bytes | memoryview
+    """zlib data."""
+    palette: bytes = b""
+
+    @classmethod
+    def parse(cls, data: bytes | memoryview, *, check_crc: bool) -> "PngFile":
+        view = memoryview(data)
+        if view[:16] != SIGNATURE + b"\0\0\0\rIHDR":
+            raise ValueError("it is not a PNG")
+        pieces, palette, start, name = [], b"", len(SIGNATURE), b""
+        while name != b"IEND":
+            end = start + 8 + int.from_bytes(view[start : start + 4], "big")
+            if end + 4 > len(view):
+                raise ValueError("the PNG is cut short")
+            name, crc = bytes(view[start + 4 : start + 8]), view[end : end + 4]
+            # Metadata has names that start in lower case, and may be damaged for all we care.
+            matters = check_crc and (not name[:1].islower() or name.upper() in _PIXEL_CHUNKS)
+            if matters and isal_zlib.crc32(view[start + 4 : end]) != int.from_bytes(crc, "big"):
+                raise ValueError(f"the PNG's chunk at byte {start} fails its CRC")
+            if name == b"IDAT":
+                pieces.append(view[start + 8 : end])
+            elif name == b"PLTE":
+                palette = bytes(view[start + 8 : end])
+            start = end + 4
+        header = Header._make(struct.unpack_from(">IIBBBBB", view, 16))
+        check_frame_size(header.height, header.width)
+        if not pieces or header.colour_type not in CHANNELS:
+            raise ValueError("the PNG holds no pixels")
+        return cls(header, pieces[0] if len(pieces) == 1 else b"".join(pieces), palette)
+
+    def to_bytes(self) -> bytes:
+        chunks = {b"IHDR": struct.pack(">IIBBBBB", *self.header), b"PLTE": self.palette}
+        pieces: list[bytes | memoryview] = [SIGNATURE]
+        for name, body in (chunks | {b"IDAT": self.stream, b"IEND": b""}).items():
+            if body or name != b"PLTE":
+                crc = isal_zlib.crc32(body, isal_zlib.crc32(name))
+                pieces += [len(body).to_bytes(4, "big"), name, body, crc.to_bytes(4, "big")]
+        return b"".join(pieces)
+
+    def filtered_rows(self) -> Pixels:
+        """Each starts with its filter's number. For whole bytes, and no interlacing."""
+        width, height, bit_depth, colour_type, *_ = self.header
+        row_bytes = 1 + width * CHANNELS[colour_type] * bit_depth // 8
+        try:
+            # Raw deflate: CRCs or the index's checksums cover the bytes, so Adler-32 adds nothing.
+            deflated = memoryview(self.stream)[2:]
+            rows = IgzipDecompressor().decompress(deflated, height * row_bytes + 1)
+        except IsalError as error:  # type: ignore[misc]
+            raise ValueError(f"the PNG's pixels are corrupt ({error})") from None
+        if len(rows) != height * row_bytes:
+            raise ValueError("the PNG's pixels do not match the size in its header")
+        return np.frombuffer(rows, np.uint8).reshape(height, row_bytes)

@@ -1,0 +1,79 @@
+"""A group's index and columns, gathered sample by sample."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardify.common.arrays import Array
+from shardify.convert.cameras import padded, parameter_count
+from shardify.convert.encode import Sample
+from shardify.format import Column
+from shardify.format.cameras import STORED_SHAPES
+from shardify.format.index import IndexFile, Members, PackedArray
+from shardify.format.notes import SceneNotes
+
+
+class IndexBuilder:
+    def __init__(self) -> None:
+        self._shards: list[int] = []
+        self._members: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+        """Offset, size, checksum, first row and rows."""
+        self._cameras = {name: bytearray() for name in STORED_SHAPES}
+        self._lenses: list[str] = []
+        self._values: dict[str, dict[int, Array]] = defaultdict(dict)
+
+    def add(self, sample: Sample, shard: int, offsets: Mapping[str, int]) -> None:
+        """`offsets` are those of the sample's members, by column."""
+        row = len(self._shards)
+        self._shards.append(shard)
+        self._lenses.append(sample.lens)
+        for name, cell in sample.cells.items():
+            if cell.data is not None:
+                member = offsets[name], len(cell.data), cell.checksum, row, cell.frames
+                self._members[name].append(member)
+            if cell.array is not None:
+                self._values[name][row] = cell.array
+        for name, values in self._cameras.items():
+            values += padded(sample.camera, name).tobytes()
+
+    def build(self, columns: Iterable[Column], notes: Mapping[str, SceneNotes]) -> IndexFile:
+        by_name = {column.name: column for column in columns}
+        lenses = tuple(sorted(set(self._lenses)))
+        return IndexFile(
+            shard=PackedArray.of(self._shards, "<u4"),
+            members={name: self._members_of(name) for name in by_name},
+            cameras=self._packed_cameras(lenses),
+            lenses=lenses,
+            values={n: self._values_of(c) for n, c in by_name.items() if n in self._values},
+            notes=dict(notes),
+        )
+
+    def _members_of(self, name: str) -> Members:
+        table = np.array(self._members[name], np.uint64)
+        one_for_each_row = len(table) == len(self._shards)
+        runs = None if one_for_each_row else PackedArray.of(table[:, 3:], "<u4")
+        return Members(PackedArray.of(table[:, :3], "<u8"), runs)
+
+    def _packed_cameras(self, lenses: tuple[str, ...]) -> dict[str, PackedArray]:
+        cameras = {}
+        for name, data in self._cameras.items():
+            values = np.frombuffer(data).reshape(-1, *STORED_SHAPES[name])
+            if name.startswith("distortion"):
+                values = values[:, : max(map(parameter_count, lenses))]
+            if not np.isnan(values).all():
+                cameras[name] = PackedArray.of(values, "<f8")
+        if lenses != ("opencv",):
+            cameras["lens"] = PackedArray.of([lenses.index(lens) for lens in self._lenses], "|u1")
+        return cameras
+
+    def _values_of(self, column: Column) -> PackedArray:
+        """In our convention, as the cameras are."""
+        kind = column.make_kind()
+        dtype: np.dtype[Any] = kind.loaded_dtype(np.dtype(column.dtype))
+        values = np.empty((len(self._shards), *column.shape), dtype)
+        kind.blank(values)
+        for row, value in self._values[column.name].items():
+            kind.to_convention(value, values[row, ...])
+        return PackedArray.of(values, dtype.str)

@@ -1,0 +1,148 @@
+"""Reading one scene: its frames are taken in order, encoded in parallel, and compared."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Generator, Iterable
+from concurrent.futures import Executor, Future
+from contextlib import closing
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shardify.common.arrays import Size
+from shardify.common.limits import MAX_FRAMES
+from shardify.convert.encode import Encoder, Sample
+from shardify.convert.runs import with_runs_encoded
+from shardify.convert.snapshot import snapshot
+from shardify.format import Column
+from shardify.format.fields import TRACK_COLUMNS, field_of, sample_key
+from shardify.format.manifest import SceneInfo
+from shardify.format.notes import SceneNotes
+from shardify.sources import BadSceneError, Scene
+from shardify.sources.base import LazyFrame, SceneDetails, reading
+from shardify.sources.workspace import Workspace
+
+Take = Callable[[str, Sample], object]
+"""Is given each sample with its key."""
+
+
+@dataclass(frozen=True)
+class ConvertedScene:
+    info: SceneInfo
+    columns: dict[str, Column]
+    notes: SceneNotes | None
+
+
+class SceneReader:
+    def __init__(
+        self, encoder: Encoder, fields: Collection[str], workspace: Workspace, pool: Executor
+    ) -> None:
+        self._encoder, self._fields = encoder, fields
+        self._workspace, self._pool = workspace, pool
+
+    def read(self, scene: Scene, take: Take) -> ConvertedScene:
+        tally = _Tally()
+        with closing(self._samples(scene, tally)) as samples:
+            for sample in with_runs_encoded(samples, self._encoder.codecs):
+                key = sample_key(scene.name, tally.frames)
+                with reading(f"frame {tally.frames}"):
+                    tally.add(sample)
+                take(key, sample)
+        return tally.summary(scene, self._fields)
+
+    def _samples(self, scene: Scene, tally: "_Tally") -> Generator[Sample, None, None]:
+        pending: deque[Future[Sample]] = deque()
+        try:
+            for number, item in enumerate(self._frames(scene, tally, pending)):
+                pending.append(self._pool.submit(self._encoder, item, number))
+                if len(pending) > 2 * self._workspace.threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except OSError as error:  # from a source that opens its own files
+            raise BadSceneError(str(error)) from None
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def _frames(
+        self, scene: Scene, tally: "_Tally", pending: Iterable[Future[Sample]]
+    ) -> Iterable[LazyFrame]:
+        try:
+            items = scene.frames(self._workspace)
+            if not isinstance(items, Iterable):
+                raise BadSceneError(f"its `frames` gave {items!r}; it must yield its frames")
+            for item in items:
+                self._workspace.check_stop()
+                if isinstance(item, SceneDetails):
+                    tally.details = item
+                else:
+                    yield snapshot(item)
+        except BadSceneError:
+            for future in pending:  # report the earliest fault, however far the reading ran ahead
+                future.result()
+            raise
+
+
+class _Tally:
+    """What a scene's frames have shown so far."""
+
+    def __init__(self) -> None:
+        self.frames = 0
+        self.details = SceneDetails()
+        self._first: Sample | None = None
+        self._columns: dict[str, Column] = {}
+        self._frames_with: Counter[str] = Counter()
+        self._field_sizes: dict[str, Size] = {}
+
+    def add(self, sample: Sample) -> None:
+        if self.frames == MAX_FRAMES:
+            raise BadSceneError(f"it has more frames than the limit, {MAX_FRAMES:,}")
+        first = self._first = self._first or sample
+        if sample.original_size != first.original_size:
+            raise ValueError(
+                f"its size is {sample.original_size}, and frame 0's {first.original_size}"
+            )
+        for name, size in sample.field_sizes.items():
+            if (earlier := self._field_sizes.setdefault(name, size)) != size:
+                raise ValueError(f"its {name} has the size {size}, and earlier frames' {earlier}")
+        for name, cell in sample.cells.items():
+            self._columns[name] = self._columns.get(name, cell.column).joined(cell.column)
+        self._frames_with.update(sample.cells.keys())
+        self.frames += 1
+
+    def summary(self, scene: Scene, wanted: Collection[str]) -> ConvertedScene:
+        if self._first is None:
+            raise BadSceneError("it has no frames")
+        columns = {
+            name: replace(column, gaps=self._frames_with[name] < self.frames)
+            for name, column in self._columns.items()
+        }
+        details, size = self.details, self._first.size
+        found = {field_of(name) for name in columns}
+        if details.notes and details.notes.captions:
+            found.add("caption")
+        self._check(scene, wanted, found, columns)
+        bound = details.bound_frames
+        info = SceneInfo(
+            name=scene.name,
+            frames=self.frames,
+            size=size,
+            original_size=self._first.original_size,
+            fields=tuple(f for f in wanted if f in found and f not in details.lacks),
+            sequence=scene.sequence,
+            bound_frames=None if bound is None else f"{sum(1 << frame for frame in bound):x}",
+            field_sizes={n: own for n, own in self._field_sizes.items() if own != size},
+        )
+        return ConvertedScene(info, columns, details.notes)
+
+    def _check(
+        self, scene: Scene, wanted: Collection[str], found: set[str], columns: dict[str, Column]
+    ) -> None:
+        for field in scene.fields:
+            if field in wanted and field not in found and field not in self.details.lacks:
+                raise BadSceneError(f"its `fields` name {field}, but it gave none")
+        if "tracks" in found:
+            if not (self.details.notes and self.details.notes.objects):
+                raise BadSceneError("it has tracks, but no notes that name its objects")
+            if any(columns[name].gaps for name in TRACK_COLUMNS):
+                raise BadSceneError("it has tracks in only some of its frames")

@@ -1,0 +1,44 @@
+"""A stored field, as the manifest declares it."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from shardify.codecs import CODECS, Codec
+from shardify.kinds import KINDS, Kind
+
+
+class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    member: str
+    """What follows the sample's key and a dot in the tar."""
+    kind: str
+    codec: str
+    dtype: str = "|u1"
+    """A type that holds all its values."""
+    shape: tuple[int, ...] = ()
+    """Of one pixel of a map, or of one value."""
+    units: dict[str, Any] = {}
+    """The kind's arguments."""
+    gaps: bool = False
+    """Whether a scene has it in only some of its frames."""
+
+    def make_kind(self) -> Kind:
+        return KINDS.find(self.kind)(**self.units)
+
+    def make_codec(self) -> Codec:
+        return CODECS.find(self.codec)(self.make_kind())
+
+    def joined(self, other: "Column") -> "Column":
+        """The declaration that covers the frames of both."""
+        if other == self:
+            return self
+        if (other.kind, other.shape) != (self.kind, self.shape):
+            raise ValueError(
+                f"{self.name} is of kind {self.kind} with items of shape {self.shape} in some "
+                f"frames, and of kind {other.kind} with {other.shape} in others"
+            )
+        dtype = np.result_type(self.dtype, other.dtype).str
+        return replace(self, dtype=dtype, gaps=self.gaps or other.gaps)

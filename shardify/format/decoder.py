@@ -1,0 +1,56 @@
+"""A column's members to arrays in our convention. Every reader decodes through here."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardify.common.arrays import Array
+from shardify.format.columns import Column
+from shardify.format.dataset import StoredScene
+from shardify.kinds import MapKind
+
+
+class Decoder:
+    """Faults in the data raise ValueError."""
+
+    def __init__(self, column: Column) -> None:
+        self.column, self.codec = column, column.make_codec()
+        self.kind = self.codec.kind
+        self.is_map = isinstance(self.kind, MapKind)
+        self.dtype: np.dtype[Any] = self.kind.loaded_dtype(np.dtype(column.dtype))
+
+    def shape(self, scene: StoredScene) -> tuple[int, ...]:
+        """Of one frame's map or value."""
+        size = scene.size_of(self.column.name) if self.is_map else ()
+        return (*size, *self.column.shape)
+
+    def as_stored(self, data: memoryview, positions: Iterable[int]) -> list[Array]:
+        """The frames at these rising positions of a member."""
+        return list(self.codec.decode(data, dict.fromkeys(positions)))
+
+    def decode_into(self, data: memoryview, rooms: Mapping[int, Array]) -> None:
+        """Fill each of the `rooms` with the frame at that position; they come in rising order."""
+        for stored, room in zip(self.codec.decode(data, rooms), rooms.values(), strict=True):
+            if stored.shape != room.shape:
+                raise ValueError(f"{self.column.name} is {stored.shape}, not {room.shape}")
+            self.to_convention(stored, room)
+
+    def to_convention(self, stored: Array, room: Array) -> None:
+        self.kind.to_convention(stored, room)
+
+
+class Decoders:
+    """One decoder for each distinct column, made when first needed."""
+
+    def __init__(self, make: type[Decoder] = Decoder) -> None:
+        self._make = make
+        self._made: dict[str, list[Decoder]] = {}
+
+    def get(self, scene: StoredScene, name: str) -> Decoder:
+        column, made = scene.column(name), self._made.setdefault(name, [])
+        for decoder in made:
+            if decoder.column == column:
+                return decoder
+        made.append(decoder := self._make(column))
+        return decoder

@@ -1,0 +1,136 @@
+"""`shardify.open`: single frames, and a table of all of them, in NumPy."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardify.common.arrays import Array, Ints
+from shardify.common.errors import SettingError
+from shardify.common.settings import one_of, parse_names
+from shardify.format.cameras import image_from_original, read_cameras
+from shardify.format.dataset import Dataset, StoredScene, naming_sample
+from shardify.format.decoder import Decoder, Decoders
+from shardify.format.schema import Schema, presence_key
+from shardify.kinds import MapKind
+from shardify.storage import Location
+
+
+class UnknownFrameError(SettingError, LookupError):
+    pass
+
+
+class Frames:
+    """A dataset's frames, by scene and number. Everything is in the loader's convention."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        fields: Iterable[str] | None = None,
+        decoder: type[Decoder] = Decoder,
+    ) -> None:
+        self.dataset = dataset
+        self.schema, self._decoders = Schema(dataset.manifest.groups), Decoders(decoder)
+        stored = self.schema.array_fields
+        self.fields = stored if fields is None else [one_of("fields", f, *stored) for f in fields]
+        """The maps and values that a frame is read with, if its scene has them."""
+
+    @property
+    def scenes(self) -> dict[str, int]:
+        """The number of frames in each."""
+        return {scene.info.name: scene.info.frames for scene in self.dataset.scenes}
+
+    def __len__(self) -> int:
+        return sum(self.scenes.values())
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self.dataset.store.url}: {len(self):,} frames in {len(self.scenes):,} scenes, "
+            f"with {', '.join(self.fields)}>"
+        )
+
+    def __getitem__(self, key: tuple[str, int]) -> dict[str, Any]:
+        """`data[scene, number]`: its camera, values and maps, those as (H, W) or (H, W, C)."""
+        scene, frame = self.find(key)
+        fields = [name for name in self.fields if name in scene.info.fields]
+        return self.labels(scene, frame, fields) | {
+            name: self.read_field(scene, frame, name) for name in fields
+        }
+
+    def table(self) -> dict[str, Array]:
+        """A row for each frame, from the indexes alone: its place, its camera and its values."""
+        scenes, groups = self.dataset.scenes, self.dataset.manifest.groups
+        lengths = [scene.info.frames for scene in scenes]
+        rows_of = [(index, np.arange(len(index.shard))) for index in self.dataset.indexes(groups)]
+
+        def by_scene(values: Sequence[Any], dtype: Any = None) -> Array:
+            return np.repeat(np.array(values, dtype), lengths, axis=0)
+
+        table = {
+            "scene": by_scene([scene.info.name for scene in scenes], object),
+            "frame": np.concatenate([np.arange(length) for length in lengths]),
+            "split": by_scene([scene.group.split for scene in scenes], object),
+            **read_cameras(rows_of),
+            "image_from_original": by_scene([image_from_original(s.info) for s in scenes]),
+        }
+        for name in self.schema.value_fields:
+            table[name] = self.schema.read_values(name, rows_of)
+            present = np.concatenate([index.has(name, rows) for index, rows in rows_of])
+            if not present.all():
+                table[presence_key(name)] = present
+        return table
+
+    def find(self, key: Any) -> tuple[StoredScene, int]:
+        url = self.dataset.store.url
+        try:
+            name, number = key
+            frame, scene = operator.index(number), self.dataset.scenes_by_name.get(name)
+        except (TypeError, ValueError):
+            raise SettingError(f"{key!r} names no frame. Ask for data[scene, number].") from None
+        if scene is None:
+            raise UnknownFrameError(
+                f"{url} has no scene {name!r}; they are named like "
+                f"{self.dataset.scenes[0].info.name!r}."
+            )
+        if not -scene.info.frames <= frame < scene.info.frames:
+            raise UnknownFrameError(
+                f"{url}: {name} has no frame {frame}. Choose from 0 to {scene.info.frames - 1}."
+            )
+        return scene, frame % scene.info.frames
+
+    def labels(self, scene: StoredScene, frame: int, fields: Iterable[str]) -> dict[str, Any]:
+        """All of a frame that the index holds, but for its values."""
+        index = self.dataset.index(scene.group)
+        rows: Ints = np.array([scene.first_row + frame])
+        labels = {"scene": scene.info.name, "frame": frame}
+        labels |= {name: values[0] for name, values in read_cameras([(index, rows)]).items()}
+        labels["image_from_original"] = image_from_original(scene.info).copy()
+        for name in fields:
+            if self.schema.columns[name].gaps:
+                labels[presence_key(name)] = index.has(name, rows)[0]
+        return labels
+
+    def read_field(
+        self, scene: StoredScene, frame: int, name: str, member: memoryview | None = None
+    ) -> Array:
+        """`member` is its checked bytes, if they are at hand. Maps get the picture's size."""
+        decoder = self._decoders.get(scene, name)
+        out = self._empty(decoder.shape(scene), self.schema.dtype(name))
+        with naming_sample(scene.key(frame)):
+            if place := self.dataset.locate(scene, frame, name):
+                data = self.dataset.read([place.span])[0] if member is None else member
+                decoder.decode_into(data, {place.position: out})
+            else:
+                decoder.kind.blank(out)
+        if isinstance(decoder.kind, MapKind) and out.shape[:2] != scene.info.size:
+            return self.schema.map_kind(name).resized(out, scene.info.size)
+        return out if out.ndim else out[()]
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+
+def open_frames(location: Location, fields: str | Sequence[str] | None = None) -> Frames:
+    """Open a converted dataset, on disk, S3 or the Hub. `fields` narrows what a frame reads."""
+    return Frames(Dataset(location), None if fields is None else parse_names(fields))

@@ -1,0 +1,75 @@
+"""Surface normals. In our convention they use the camera's axes, and are 0 where there is none."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from shardify.common.arrays import AnyArray, Array, Pixels, Size
+from shardify.common.settings import one_of
+from shardify.kinds.base import Conventions, MapKind, NormalAxes, require
+from shardify.kinds.mapping import PixelMapping
+
+SAME_SURFACE_COSINE = 0.966
+"""Normals more than 15 degrees apart lie across an edge."""
+LARGEST_COMPONENT = 1.1
+"""1, and a margin for renderers' filters."""
+
+
+@dataclass(frozen=True)
+class Normal(MapKind):
+    axes: NormalAxes = "right-down-forward"
+
+    name = "normal"
+
+    def __post_init__(self) -> None:
+        one_of("axes", self.axes, *get_args(NormalAxes))
+
+    @classmethod
+    def following(cls, conventions: Conventions) -> "Normal":
+        return cls(conventions.normal_axes)
+
+    def checked(self, array: Array) -> Array:
+        require(array, "f", array.shape[2:] == (3,), "(H, W, 3) floats")
+        sample = np.abs(array[::8, ::8])
+        if (largest := sample.max(initial=0, where=np.isfinite(sample))) > LARGEST_COMPONENT:
+            raise ValueError(f"has components of up to {largest:g}; give unit vectors")
+        return array
+
+    def to_convention(self, stored: Array, out: Array) -> None:
+        sign = -1 if self.axes == "right-up-backward" else 1
+        # Whole rows at a time: NumPy is slow on an innermost axis of three.
+        row_of_signs = np.tile(np.array([1, sign, sign], np.float32), out.shape[1])
+        np.multiply(stored.reshape(len(out), -1), row_of_signs, out=out.reshape(len(out), -1))
+        if not (finite := np.isfinite(out)).all():
+            bits = out.view(np.uint32)
+            bits *= finite
+
+    def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
+        """Bilinear; nearest at edges and holes."""
+        xp, taps = mapping.xp, mapping.taps(maps)
+        (_, own_weight), *others = taps.corners(extrapolate=True)
+        nearest = taps.components(maps)
+        blend = [own_weight * component for component in nearest]
+        smooth: AnyArray = True
+        for step, weight in others:
+            other = taps.components(maps, step)
+            smooth = smooth & (_dot(nearest, other) >= SAME_SURFACE_COSINE)
+            blend = [total + weight * value for total, value in zip(blend, other, strict=True)]
+        length = xp.sqrt(_dot(blend, blend))
+        pairs = zip(blend, nearest, strict=True)
+        return xp.stack([xp.where(smooth, blended / length, own) for blended, own in pairs], 1)
+
+    def mirror(self, maps: AnyArray, sign: AnyArray) -> None:
+        maps[:, 0] *= sign
+
+    def resized(self, array: Array, size: Size) -> Array:
+        return super().resized(np.nan_to_num(array), size)
+
+    def paint(self, array: Array) -> tuple[Pixels, str]:
+        colours = (array * [1, -1, -1] + 1) * 127.5 * array.any(axis=-1, keepdims=True)
+        return colours.astype(np.uint8), ""
+
+
+def _dot(a: list[AnyArray], b: list[AnyArray]) -> AnyArray:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]

@@ -1,0 +1,7 @@
+"""Lens models. Each is one module here, and is found by itself."""
+
+from shardify.lenses.base import LENSES, MAX_PARAMETERS, LensModel, lens_models
+from shardify.lenses.opencv import OpenCv
+from shardify.lenses.projection import Projection
+
+__all__ = ["LENSES", "MAX_PARAMETERS", "LensModel", "OpenCv", "Projection", "lens_models"]

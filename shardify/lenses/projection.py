@@ -1,0 +1,53 @@
+"""Between pixels and directions. Rays, warps, flow and tracks all go through here."""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+
+from shardify.common.arrays import AnyArray
+from shardify.lenses.base import Direction, LensModel
+
+
+def at_unit_depth(xp: ModuleType, direction: Direction) -> tuple[AnyArray, AnyArray]:
+    """Where directions meet the plane z = 1; NaN if they never do."""
+    x, y, z = direction
+    if isinstance(z, float):
+        return (x, y) if z == 1 else (x / z, y / z)
+    z = xp.where(z > 0, z, math.nan)
+    return x / z, y / z
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Its values broadcast against the points."""
+
+    xp: ModuleType
+    fx: AnyArray
+    fy: AnyArray
+    cx: AnyArray
+    cy: AnyArray
+    lens: LensModel | None
+    """None for a pinhole."""
+    known_invertible: bool = False
+
+    def unproject(self, column: AnyArray, row: AnyArray) -> Direction:
+        """NaN where the camera is unknown, or its lens has no inverse."""
+        u, v = (column - self.cx) / self.fx, (row - self.cy) / self.fy
+        if self.lens is None:
+            return u, v, 1.0
+        if self.known_invertible:
+            return self.lens.unproject_unchecked(self.xp, u, v)
+        (x, y, z), valid = self.lens.unproject(self.xp, u, v)
+        return self.xp.where(valid, x, math.nan), self.xp.where(valid, y, math.nan), z
+
+    def project(self, x: AnyArray, y: AnyArray, z: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Pixel positions; NaN where the lens does not see."""
+        if self.lens is None:
+            u, v = at_unit_depth(self.xp, (x, y, z))
+        else:
+            u, v, valid = self.lens.project(self.xp, x, y, z)
+            u, v = self.xp.where(valid, u, math.nan), self.xp.where(valid, v, math.nan)
+        u, v = u * self.fx, v * self.fy
+        u += self.cx
+        v += self.cy
+        return u, v
