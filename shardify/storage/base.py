@@ -18,6 +18,11 @@ class FileInfo:
     size: int
     modified: float | None = None
     """Seconds since 1970, where the store's listing tells."""
+    version: str | None = None
+    """Changes whenever the content does: S3's ETag, or the Hub's blob id. None on local disk.
+
+    Equal content may have several versions, as after an upload in other parts.
+    """
 
 
 class Store(ABC):

@@ -107,8 +107,12 @@ class HubStore(HttpStore):
             entries = self._call(folder, tree, _patience()) if self._commit else []
         except MissingFileError:
             return []
-        files = [entry for entry in entries if hasattr(entry, "size")]
-        return sorted(FileInfo(file.path.removeprefix(self.prefix), file.size) for file in files)
+        # A large file's blob is a pointer that holds its hash, so the blob's id serves for all.
+        return sorted(
+            FileInfo(entry.path.removeprefix(self.prefix), entry.size, version=entry.blob_id)
+            for entry in entries
+            if hasattr(entry, "size")
+        )
 
     def _target(self, path: str, headers: dict[str, str]) -> tuple[Target, bool]:
         if self._refusals >= REFUSALS_BEFORE_FALLBACK:

@@ -61,7 +61,10 @@ class S3Store(HttpStore):
 
         return sorted(
             FileInfo(
-                item["Key"][len(self._prefix) :], item["Size"], item["LastModified"].timestamp()
+                item["Key"][len(self._prefix) :],
+                item["Size"],
+                item["LastModified"].timestamp(),
+                item.get("ETag", "").strip('"') or None,
             )
             for item in self._call(folder, objects)
             if not item["Key"].endswith("/")

@@ -55,3 +55,10 @@ def hub(monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield server
+
+
+@pytest.fixture(params=["s3", "hub"])
+def remote(request):
+    """The address of an empty place on each service."""
+    server = request.getfixturevalue(request.param)
+    return server.root if request.param == "s3" else "hf://datasets/lab/shards"

@@ -97,7 +97,7 @@ class Hub(Server):
             start = int(parse_qs(url.query).get("cursor", [0])[0])
             more = {"Link": f'<{self.url}{url.path}?cursor={start + PAGE}>; rel="next"'}
             page = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": "0"}
+                {"type": "file", "path": n, "size": len(files[n]), "oid": blob_id(files[n])}
                 for n in below[start:][:PAGE]
             ]
             return send(page, more if start + PAGE < len(below) else {})
@@ -165,6 +165,10 @@ class Hub(Server):
         if bound and bound != (request.headers["Range"] or "none"):
             return request.reply(403, b"Auth failed: invalid range")
         return send_range(request, data)
+
+
+def blob_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 def send_range(request, data):
