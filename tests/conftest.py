@@ -23,6 +23,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+from tests.fields.lab import Lab  # noqa: E402
 from tests.helpers import DATA, convert, numbered_dataset  # noqa: E402
 
 
@@ -45,6 +46,11 @@ def _converted(name):
 synth = _converted("influx-synth")
 real = _converted("influx-real")
 syn4d = _converted("syn4d")
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    return convert(Lab(), tmp_path_factory.mktemp("lab"), shard_size="1MB")
 
 
 @pytest.fixture(scope="session")

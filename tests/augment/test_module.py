@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -139,3 +140,24 @@ def test_channels_last_images_are_refused():
     batch = make_batch(2)
     with pytest.raises(ShardifyError, match="`rgb` has the shape"):
         Augmenter()(batch | {"rgb": batch["rgb"].movedim(2, -1)}, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rgb: rgb.float(), "floats from 0 to 255.*divide by 255"),
+        (lambda rgb: (rgb / 255 - 0.45) / 0.22, "normalise afterwards"),
+        (lambda rgb: rgb.int(), "Give uint8"),
+        (lambda rgb: rgb.numpy(), "Give a tensor"),
+    ],
+)
+def test_pictures_that_would_be_clipped_are_refused(change, message):
+    batch = make_batch(2)
+    with pytest.raises(ShardifyError, match=message):
+        Augmenter()(batch | {"rgb": change(batch["rgb"])}, 0)
+
+
+def test_numpy_seeds_and_cameras():
+    batch, augmenter = make_batch(2), Augmenter(EVERYTHING)
+    found = augmenter(batch | {"K": batch["K"].numpy()}, np.int64(3))
+    assert_same_batches([found], [augmenter(batch, 3)])

@@ -7,8 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
+import shardify
 from loaders import Augmenter, ClipLoader
 from loaders.augment import Photometric
+from tests.fields.lab import Listed
+from tests.helpers import convert
 
 STEPS = Photometric.__struct_fields__[:8]
 K = torch.eye(3)[None]
@@ -152,3 +155,20 @@ def test_evaluation_leaves_out_colour_and_noise(synth):
     assert not torch.equal(
         first({"preset": "influx_pp", "photometric": {"in_evaluation": True}}), plain
     )
+
+
+@pytest.mark.parametrize("step", ["gaussian_noise", "sensor_noise", "jpeg"])
+def test_noise_is_as_strong_on_shrunk_shards(tmp_path, step):
+    ramp = np.broadcast_to(np.linspace(60, 200, 640)[:, None], (360, 640, 3)).astype(np.uint8)
+    camera = shardify.Camera([[500, 0, 320], [0, 500, 180], [0, 0, 1]], np.zeros(4))
+    source = Listed(a=[shardify.Frame(ramp, camera)] * 4)
+    steps = dict.fromkeys(Photometric.__struct_fields__[:8]) | {step: {"chance": 1}}
+    options, changes = {"batch_size": 4, "size": (119, 217), "device": "cpu"}, []
+    for max_side in (None, 320):
+        dataset = convert(source, tmp_path / str(max_side), max_side=max_side)
+        (noisy,) = ClipLoader(dataset, augment={"photometric": steps}, **options)
+        (clean,) = ClipLoader(dataset, **options)
+        (stored,) = ClipLoader(dataset, batch_size=4, device="cpu")
+        by_module = Augmenter({"photometric": steps}, (119, 217))(stored, 0)
+        changes.append([(out["rgb"] - clean["rgb"]).std() for out in (noisy, by_module)])
+    np.testing.assert_allclose(*changes, rtol=0.2)

@@ -9,6 +9,7 @@ from loaders import Augmenter, ClipLoader
 from loaders.stages import prefetch
 from loaders.stages.transfer import Transfer
 from tests.augment.test_module import EVERYTHING, make_batch
+from tests.fields.lab import FIELDS
 from tests.helpers import numbered_dataset, numbered_frame
 
 CASES = [
@@ -22,6 +23,7 @@ CASES = [
         },
     ),
     ("synth", {"fields": "rgb depth", "dtype": torch.uint8}),
+    ("lab", {"fields": [*FIELDS, "rays"], "augment": EVERYTHING, "size": (40, 70)}),
     ("real", {"fields": "rgb rays", "size": (31, 49)}),
     ("syn4d", {"fields": "rgb tracks bindings instance", "views": 2, "augment": "distort"}),
 ]
@@ -43,15 +45,29 @@ def make_loader(request, case, device):
 def assert_close(found, expected):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
-        if torch.is_tensor(value):
-            # The CPU reduces RGB in bytes, and JPEG's rounding and nearest pixels may tip over.
-            tolerance = 0.02 if key == "rgb" else 1e-4
-            close = torch.isclose(
-                found[key].cpu().float(), value.float(), 1e-4, tolerance, equal_nan=True
-            )
-            assert close.float().mean() > (
-                0.97 if value.ndim > 3 and value.shape[-1] > 4 else 0.9999
-            ), key
+        if not torch.is_tensor(value):
+            assert found[key] == value, key
+            continue
+        mine, value = found[key].cpu().float(), value.float()
+        assert torch.equal(mine.isnan(), value.isnan()), key
+        # The CPU reduces RGB in bytes, and JPEG's rounding and nearest pixels may tip over.
+        wrong = ~torch.isclose(mine, value, 1e-4, 0.02 if key == "rgb" else 1e-4, equal_nan=True)
+        if value.ndim > 3 and value.shape[-1] > 8:  # a map: scattered pixels, but no whole line
+            assert wrong.float().mean() < 0.03, key
+            assert not (wrong.all(-1).any() or wrong.all(-2).any()), key
+        else:
+            assert not wrong.any(), key
+
+
+@pytest.mark.parametrize("spoilt", [torch.nan, 0.0])
+@pytest.mark.parametrize("key", ["rgb", "depth"])
+def test_the_comparison_notices_one_wrong_row(key, spoilt):
+    expected, found = (Augmenter(None)(make_batch(8), 0) for _ in range(2))
+    expected[key].clamp_(min=0.1), found[key].clamp_(min=0.1)
+    assert_close(found, expected)
+    found[key][3, 1, ..., 20, :] = spoilt
+    with pytest.raises(AssertionError, match=key):
+        assert_close(found, expected)
 
 
 @pytest.mark.parametrize("case", CASES)

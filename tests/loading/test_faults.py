@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from loaders import ClipLoader
+from loaders.stages import prefetch
 from loaders.stages.decode import TorchDecoder
 from shardify import ShardifyError
 from shardify.storage import LocalStore
@@ -98,19 +99,22 @@ def test_skipping_ends_when_everything_is_damaged(tmp_path):
 
 
 def test_no_threads_or_files_are_left(numbered):
-    def resources():
-        return threading.active_count(), len(list(Path("/dev/fd").iterdir()))
+    def assert_none_left():
+        assert set(threading.enumerate()) <= threads
+        assert len(list(Path("/dev/fd").iterdir())) <= files
 
     gc.collect()
-    before, loader = resources(), ClipLoader(numbered, workers=4, device="cpu")
+    threads, files = set(threading.enumerate()), len(list(Path("/dev/fd").iterdir()))
+    loader = ClipLoader(numbered, workers=4, device="cpu")
     for _ in range(5):
         for _ in loader:
+            assert set(threading.enumerate()) - threads
             break
-    assert resources() <= before
+    assert_none_left()
     unfinished = iter(loader)
     for _ in range(len(loader)):  # as Lightning does
         next(unfinished)
-    assert resources() <= before
+    assert_none_left()
 
 
 def test_closing_from_another_thread_ends_the_wait(numbered, monkeypatch):
@@ -146,12 +150,27 @@ def test_dataloader_workers_fail_clearly(numbered, wrap):
         )
 
 
-def test_read_ahead_is_bounded(numbered):
-    loader = ClipLoader(numbered, prefetch=4 * 18 * 32 * 3, workers=8)
-    batches = iter(loader)
-    next(batches)
-    time.sleep(0.2)
-    assert loader.stats()["requests"] <= 3
+def test_read_ahead_is_bounded(numbered, monkeypatch):
+    """The feeder goes as far as it may before each batch is taken, however slow the machine."""
+    blocked, started = threading.Event(), []
+
+    class Watched(threading.Semaphore):
+        def acquire(self):
+            if not super().acquire(blocking=False):
+                blocked.set()
+                super().acquire()
+
+        def release(self):
+            blocked.clear()
+            super().release()
+
+    real = prefetch.Fetching
+    monkeypatch.setattr(prefetch.threading, "Semaphore", Watched)
+    monkeypatch.setattr(prefetch, "Fetching", lambda *given: started.append(1) or real(*given))
+    loader = ClipLoader(numbered, prefetch=4 * 18 * 32 * 3, workers=8, device="cpu")
+    for taken, _ in zip(range(1, 30), loader, strict=False):
+        assert blocked.wait(30)
+        assert taken < len(started) <= taken + 3
 
 
 @pytest.mark.parametrize("bottleneck", ["none", "reading", "decoding"])
@@ -180,6 +199,14 @@ def test_stats_name_the_bottleneck(numbered, monkeypatch, bottleneck):
         ({"batch_size": 0}, "batch_size=0 must be a whole number"),
         ({"clip_stride": (3, 1)}, "clip_stride"),
         ({"scenes": "indoors*"}, "named like scene_00"),
+        ({"scenes": []}, "`scenes` is empty"),
+        ({"scenes": 3}, "not a list of names"),
+        ({"fields": None}, "not a list of names"),
+        ({"split": ["train", "val"]}, "name of one split"),
+        ({"sampling": "window"}, "'window' is unknown.*windows"),
+        ({"dtype": "float33"}, "cannot hold rgb"),
+        ({"augment": 3}, "augment: Expected"),
+        ({"seed": 1.5}, "whole number"),
         ({"size": 224}, r"not \(H, W\)"),
         ({"dtype": torch.int32}, "cannot hold rgb"),
         ({"views": 2}, "most is views=1"),

@@ -137,3 +137,37 @@ def test_hugging_face_datasets_reads_the_shards(synth, tmp_path, monkeypatch):
     assert np.array_equal([row["png"] for row in rows], expected[f"{FULL_SCENE}.rgb"])
     assert np.array_equal([row["depth.npy"] for row in rows], expected[f"{FULL_SCENE}.depth"])
     assert np.array_equal([row["npz"]["K"] for row in rows], expected[f"{FULL_SCENE}.K"])
+
+
+def test_the_documented_loop_gives_each_rank_and_pass_its_own_lenses(numbered):
+    augmenter, lenses = Augmenter("distort"), []
+    for rank in (0, 1):
+        pipeline = ours.pipeline(numbered, batch_size=4, rank=rank, world_size=2)
+        for _ in range(2):
+            for step, batch in enumerate(
+                torch.utils.data.DataLoader(pipeline, None, num_workers=2)
+            ):
+                lenses += augmenter(batch, seed=step)["distortion"][:, 0, 0].tolist()
+    assert len(set(lenses)) == len(lenses) == 80
+
+
+def hide_a_corner(batch):
+    batch["valid"][0, 0, 0, 0] = False
+    return batch
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("make", [lambda d: ours.pipeline(d, batch_size=2), staged])
+def test_valid_is_an_ordinary_tensor(numbered, make, workers):
+    for stages, hidden in (([], 0), ([wds.map(hide_a_corner)], 1)):
+        pipeline = wds.DataPipeline(make(numbered), *stages)
+        batch = next(iter(torch.utils.data.DataLoader(pipeline, None, num_workers=workers)))
+        batch["valid"][1, 0, 2] &= False
+
+        assert type(batch) is dict
+        assert (~batch["valid"]).view(-1).sum() == 32 + hidden
+
+
+def test_every_clip_gets_its_turn_without_set_epoch(numbered):
+    pipeline = ours.pipeline(numbered, batch_size=8)
+    assert len({clip for _ in range(4) for clip in clips_of(pipeline)}) == 41
