@@ -31,8 +31,9 @@ def allocate_outputs(
     out = {}
     for name, source in maps.items():
         dtype = recipe.dtype_of(kinds[name], source)
-        if recipe.is_idle and source.ndim == 4:  # as decoded: reordering would cost a third more
-            out[name] = empty((count, *size, source.shape[1]), dtype).permute(0, 3, 1, 2)
+        if recipe.is_idle and kinds[name].name == "colour":
+            # As decoded: reordering would cost a third more.
+            out[name] = empty((count, *size, 3), dtype).permute(0, 3, 1, 2)
         else:
             out[name] = empty((count, *source.shape[1:-2], *size), dtype)
     if valid:
