@@ -24,6 +24,10 @@ class BusyError(StorageError):
     """Another live process holds the lock."""
 
 
+class LockLostError(StorageError):
+    """A lock that this job held is gone or another's, so the job may write no more."""
+
+
 class DamagedDataError(ShardifyError):
     """Stored bytes are cut short or fail their checksum."""
 

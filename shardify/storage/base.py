@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from shardify.common.errors import DamagedDataError
+from shardify.common.errors import DamagedDataError, LockLostError
 
 Check = Callable[[memoryview], None]
 """Raises DamagedDataError for wrong bytes, which a remote store then fetches again."""
+Changes = dict[str, Any]
+"""Writes and deletions that wait for a flush, by path. They can be pickled."""
 
 
 @dataclass(frozen=True, order=True)
@@ -46,6 +48,13 @@ class Store(ABC):
     def cut_short(self, path: str, end: int) -> DamagedDataError:
         return DamagedDataError(f"{self.locate(path)} is cut short: it ends before byte {end:,}.")
 
+    def lock_lost(self, path: str) -> LockLostError:
+        return LockLostError(
+            f"This job no longer holds {self.locate(path)}, so it has stopped writing. The lock "
+            "was deleted, or lapsed while the job was stalled and was taken over. Run the command "
+            "again once no other job is writing there."
+        )
+
     @abstractmethod
     def list_files(self, folder: str = "") -> list[FileInfo]:
         """Every file below `folder`, sorted; none if the folder does not exist."""
@@ -59,6 +68,10 @@ class Store(ABC):
         self, path: str, offset: int, out: memoryview, check: Check | None = None
     ) -> None:
         """Fill `out` from `offset` on. A file that ends too soon is a DamagedDataError."""
+
+    def recorded_sha256(self, path: str) -> str | None:
+        """A listed file's SHA-256, if the store can tell it without sending the file."""
+        return None
 
     def expect(self, path: str, offset: int, size: int) -> None:  # noqa: B027
         """A hint that these bytes will soon be read."""
@@ -85,12 +98,20 @@ class Store(ABC):
     def flush(self) -> None:  # noqa: B027
         """Make all finished writes and deletions visible and durable."""
 
+    def collecting(self) -> AbstractContextManager[Changes]:
+        """In a worker: hold back the changes that are cheaper to flush together, for `adopt`."""
+        return nullcontext({})
+
+    def adopt(self, changes: Changes) -> None:  # noqa: B027
+        """Treat what a worker's copy of this store has collected as this one's own changes."""
+
     @abstractmethod
     def lock(self, path: str) -> AbstractContextManager[None]:
         """Hold the file `path` as a lock, or raise BusyError. A dead holder's lock is taken over.
 
-        The file is removed on release.
+        Release flushes, and removes the file. If the lock passes to another job meanwhile, every
+        later change to this store raises LockLostError.
         """
 
     def check_room(self, needed: int) -> None:  # noqa: B027
-        """Raise StorageError if so many more bytes will not fit."""
+        """Raise StorageError if so many more bytes will not fit; warn if they may not."""

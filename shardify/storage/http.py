@@ -1,19 +1,14 @@
 """Ranged reads of signed URLs: the read path of both S3 and the Hub."""
 
 import io
-import logging
-import os
-import re
 import threading
 import time
-import urllib.request
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
-from urllib.parse import unquote
+from typing import BinaryIO, TypeVar
 
 import urllib3
 from urllib3 import BaseHTTPResponse
@@ -22,20 +17,13 @@ from shardify.common.errors import StorageError
 from shardify.storage.base import Check, Store
 from shardify.storage.process import PerProcess
 from shardify.storage.ranges import RangeReader
-from shardify.storage.retry import TransientError, retrying, timeout_seconds
+from shardify.storage.redact import redact_library_logs
+from shardify.storage.retry import TransientError, holding, retrying
+from shardify.storage.transport import Transport, connection_failure
 
 T = TypeVar("T")
 
-MAX_CONNECTIONS = 128
 STREAM_CHUNK = 2**23
-SLOWEST_BYTES_PER_SECOND = 50_000
-
-
-def silence_debug_logs(*names: str) -> None:
-    """These libraries log signed URLs and keys. Setting a logger's own level undoes this."""
-    for logger in map(logging.getLogger, names):
-        if logger.level == logging.NOTSET:
-            logger.setLevel(logging.ERROR)
 
 
 @dataclass(eq=False)
@@ -50,13 +38,16 @@ class Target:
 
 class _Session:
     def __init__(self) -> None:
-        silence_debug_logs("urllib3")
-        self.pools: dict[tuple[str, str | None], urllib3.PoolManager] = {}
+        redact_library_logs()
+        self.transport = Transport()
         self.targets: dict[str, Target] = {}
         self.locks: dict[str, threading.Lock] = {}
 
 
 class HttpStore(Store):
+    _ca_variable: str
+    """The environment variable that names the certificates to trust."""
+
     def __init__(self) -> None:
         self._session = PerProcess(_Session)
 
@@ -67,10 +58,11 @@ class HttpStore(Store):
     def _refusal(
         self, path: str, target: Target, response: BaseHTTPResponse, *, fresh: bool
     ) -> Exception:
-        """Explain a 3xx or 4xx. The URL was `fresh` if it was signed for this very request."""
+        """Explain an answer with no data. A `fresh` URL was signed for this very request."""
 
+    @abstractmethod
     def _ca_bundle(self) -> str | None:
-        return os.environ.get("REQUESTS_CA_BUNDLE")
+        """The certificates that the service's own library trusts, if not the usual ones."""
 
     def read(self, path: str, check: Check | None = None) -> bytes:
         return self._get(path, {}, partial(_whole_body, check))[0]
@@ -116,11 +108,13 @@ class HttpStore(Store):
 
         def attempt() -> tuple[T, str | None]:
             target, fresh = self._target(path, headers)
-            with self._request("GET", target.url, target.headers | headers) as response:
+            with self._request(path, "GET", target.url, target.headers | headers) as response:
                 if response.status in (200, 206, 416):
                     return receive(response), response.headers.get("ETag")
                 targets = self._session.get().targets
-                if targets.get(path) is target:
+                # Being busy is no fault of the URL, and on the Hub a new one costs quota.
+                is_busy = response.status in (408, 429) or response.status >= 500
+                if targets.get(path) is target and not is_busy:
                     targets.pop(path, None)
                 raise self._refusal(path, target, response, fresh=fresh)
 
@@ -128,7 +122,8 @@ class HttpStore(Store):
 
     def _target(self, path: str, headers: dict[str, str]) -> tuple[Target, bool]:
         session = self._session.get()
-        with session.locks.setdefault(path, threading.Lock()):  # one signature serves all threads
+        signing = session.locks.setdefault(path, threading.Lock())
+        with holding(signing, path):  # one signature serves all threads
             target = session.targets.get(path)
             if target and time.time() < target.renew_at:
                 return target, False
@@ -137,67 +132,14 @@ class HttpStore(Store):
 
     @contextmanager
     def _request(
-        self, method: str, url: str, headers: dict[str, str]
+        self, path: str, method: str, url: str, headers: dict[str, str]
     ) -> Iterator[BaseHTTPResponse]:
+        transport = self._session.get().transport
         try:
-            response = self._pool(url).request(
-                method, url, headers=headers, preload_content=False, redirect=False, retries=False
-            )
-            # A timeout alone never fires on a body that trickles.
-            allowed = (
-                timeout_seconds() + (response.length_remaining or 0) / SLOWEST_BYTES_PER_SECOND
-            )
-            watchdog = threading.Timer(allowed, _cut_off, [response])
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                raise_if_transient(response.status, response.headers)
+            with transport.request(method, url, headers, self._ca_bundle()) as response:
                 yield response
-            finally:
-                watchdog.cancel()
-                if response.length_remaining == 0:
-                    response.drain_conn()
-                else:
-                    response.close()
-                response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            # Only the kind: the text of these errors may quote the URL.
-            raise TransientError(f"the connection failed ({type(error).__name__})") from None
-
-    def _pool(self, url: str) -> urllib3.PoolManager:
-        scheme, _, host = url.split("/", 3)[:3]
-        pools = self._session.get().pools
-        if (scheme, host) not in pools:
-            settings: dict[str, Any] = {
-                "maxsize": MAX_CONNECTIONS,
-                "timeout": timeout_seconds(),
-                "ca_certs": self._ca_bundle(),
-            }
-            proxy = urllib.request.getproxies().get(scheme.rstrip(":"))
-            if proxy and not urllib.request.proxy_bypass(host):
-                login = unquote(urllib3.util.parse_url(proxy).auth or "") or None
-                headers = urllib3.make_headers(proxy_basic_auth=login)
-                pool: urllib3.PoolManager = urllib3.ProxyManager(
-                    proxy, proxy_headers=headers, **settings
-                )
-            else:
-                pool = urllib3.PoolManager(**settings)
-            pools.setdefault((scheme, host), pool)
-        return pools[scheme, host]
-
-
-def raise_if_transient(status: int, headers: Any) -> None:
-    if status == 429:
-        reset = re.search(r"r=0;t=(\d+)", headers.get("RateLimit", ""))
-        pause = reset or re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-        raise TransientError("the request quota is used up (429)", int(pause[1]) if pause else None)
-    if status == 408 or status >= 500:
-        raise TransientError(f"the server answers {status}")
-
-
-def _cut_off(response: BaseHTTPResponse) -> None:
-    with suppress(OSError, ValueError, RuntimeError):  # it has just ended by itself
-        response.shutdown()
+            raise connection_failure(self.locate(path), error, self._ca_variable) from None
 
 
 def _whole_body(check: Check | None, response: BaseHTTPResponse) -> bytes:
@@ -213,7 +155,10 @@ def _file_size(response: BaseHTTPResponse) -> int:
         return 0
     total = response.headers.get("Content-Range", "").rpartition("/")[2]
     if response.status != 206 or not total.isdigit():
-        raise TransientError("the server ignores the range that it is asked for")
+        raise TransientError(
+            "the server ignores the range that it is asked for",
+            "Bypass any proxy on the way, or read a copy elsewhere",
+        )
     return int(total)
 
 

@@ -6,55 +6,160 @@ import socket
 import threading
 import time
 import uuid
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
-from shardify.common.errors import BusyError, StorageError
+from shardify.common.errors import BusyError, MissingFileError, StorageError
 from shardify.storage.base import Store
+from shardify.storage.http import HttpStore
+from shardify.storage.retry import abandoned, interruptible
 
-Swap = Callable[[Callable[[bytes | None], bytes]], None]
-"""Replaces the file by a function of its content. It raises BusyError if it loses a race."""
+Update = Callable[[bytes | None], bytes | None]
+"""A file's new content, given its present one. None stands for no file."""
+
+INTERRUPTED_RELEASE_SECONDS = 2
+"""How long Ctrl-C waits for the release. A lock that is left behind lapses."""
 
 
-@contextmanager
-def lease(store: Store, path: str, swap: Swap, seconds: float) -> Iterator[None]:
-    token = uuid.uuid4().hex
+class Lease:
+    """One job's claim on a lock file. `take`, `renew` and `release` are updates of that file."""
 
-    def claim(current: bytes | None) -> bytes:
-        holder = json.loads(current) if current else None
-        if holder and holder["token"] != token and _may_be_alive(holder):
+    def __init__(self, store: Store, path: str, seconds: float) -> None:
+        self.path, self.seconds = path, seconds
+        self.renewed_at = time.time()
+        self.is_lost = False
+        self._store = store
+        self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+
+    def take(self, current: bytes | None) -> bytes:
+        holder = _decode(current)
+        if holder and not self._is_mine(current) and _may_be_alive(holder):
+            place = self._store.locate(self.path)
             raise BusyError(
-                f"Process {holder['pid']} on {holder['host']} holds {store.locate(path)}; "
+                f"Process {holder['pid']} on {holder['host']} holds {place}; "
                 f"if it has died, that lapses in {holder['until'] - time.time():.0f} s."
             )
-        mine = {"host": socket.gethostname(), "pid": os.getpid(), "token": token}
-        return json.dumps(mine | {"until": time.time() + seconds}).encode()
+        return json.dumps(self._holder | {"until": time.time() + self.seconds}).encode()
 
-    def renew() -> None:
-        while not released.wait(seconds / 3):
-            with suppress(StorageError):  # the job's own writes will report a lasting fault
-                swap(claim)
+    def renew(self, current: bytes | None) -> bytes:
+        self.seconds_left(current)
+        return self.take(current)
 
-    swap(claim)
-    released = threading.Event()
-    renewer = threading.Thread(target=renew, name="shardify-lease", daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
-        store.delete(path)
-        store.flush()
+    def release(self, current: bytes | None) -> None:
+        self.seconds_left(current)
+
+    def seconds_left(self, current: bytes | None) -> float:
+        """Raises LockLostError unless the file is still this lease's."""
+        self.is_lost |= not self._is_mine(current)
+        self.check_not_lost()
+        return float(_decode(current)["until"]) - time.time()
+
+    def check_not_lost(self) -> None:
+        """As far as the last look at the file could tell."""
+        if self.is_lost:
+            raise self._store.lock_lost(self.path)
+
+    def _is_mine(self, current: bytes | None) -> bool:
+        return bool(_decode(current).get("token") == self._holder["token"])
 
 
-def _may_be_alive(holder: dict[str, object]) -> bool:
-    until, pid = holder["until"], holder["pid"]
-    if isinstance(pid, int) and holder["host"] == socket.gethostname():
+class LeasingStore(HttpStore):
+    """Before each change, a subclass looks at the file of each of `_leases`."""
+
+    _lease_seconds: float
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._leases: tuple[Lease, ...] = ()
+        """They go with a pickled copy, and a lost one stays, so that it goes on stopping writes."""
+
+    @abstractmethod
+    def _swap(self, path: str, update: Update) -> None:
+        """Update a file so that no other swap comes between the read and the write, and flush."""
+
+    def _drop_changes(self) -> None:
+        """Forget what has not been flushed."""
+
+    @contextmanager
+    def lock(self, path: str) -> Iterator[None]:
+        lease = Lease(self, path, self._lease_seconds)
+        self._swap(path, lease.take)
+        self._leases += (lease,)
         try:
-            os.kill(pid, 0)
+            with self._renewing(lease):
+                yield
+            self._release(lease)
+        except Exception:
+            self._release_after_failure(lease)
+            raise
+        except BaseException:
+            with suppress(TimeoutError):
+                interruptible(
+                    lambda: self._release_after_failure(lease), INTERRUPTED_RELEASE_SECONDS
+                )
+            self._drop_changes()
+            raise
+
+    def _release(self, lease: Lease) -> None:
+        self._swap(lease.path, lease.release)
+        self._leases = tuple(other for other in self._leases if other is not lease)
+
+    def _release_after_failure(self, lease: Lease) -> None:
+        """Keep the finished work if possible, and hide the first error behind no other."""
+        with suppress(StorageError):
+            self.flush()
+        self._drop_changes()
+        with suppress(StorageError):
+            self._release(lease)
+
+    @contextmanager
+    def _renewing(self, lease: Lease) -> Iterator[None]:
+        done = threading.Event()
+
+        def keep_renewing() -> None:
+            abandoned.set(done)
+            while not done.wait(lease.seconds / 12) and not lease.is_lost:
+                if time.time() > lease.renewed_at + lease.seconds / 2:
+                    with suppress(StorageError):  # the job's own writes will report it
+                        self._renew(lease)
+
+        renewer = threading.Thread(target=keep_renewing, name="shardify-lease", daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewer.join()
+
+    def _renew(self, lease: Lease) -> None:
+        self._swap(lease.path, lease.renew)
+        lease.renewed_at = time.time()
+
+    def _read_if_there(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except MissingFileError:
+            return None
+
+
+def _decode(content: bytes | None) -> dict[str, Any]:
+    """An empty or garbled file, such as the copy of a local lock, has no holder."""
+    try:
+        holder = json.loads(content or b"")
+    except ValueError:
+        return {}
+    is_lease = isinstance(holder, dict) and holder.keys() >= {"host", "pid", "token", "until"}
+    return holder if is_lease else {}
+
+
+def _may_be_alive(holder: dict[str, Any]) -> bool:
+    if holder["host"] == socket.gethostname():
+        try:
+            os.kill(holder["pid"], 0)
         except ProcessLookupError:
             return False
         except PermissionError:
             pass
-    return isinstance(until, float) and time.time() < until
+    return bool(time.time() < holder["until"])

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from shardify.common.errors import BusyError, MissingFileError, StorageError
 from shardify.common.settings import format_size
 from shardify.storage.base import Check, FileInfo, Store
+from shardify.storage.process import PerProcess
 
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a file that is being written, or whose writer was killed."""
@@ -22,6 +23,8 @@ class LocalStore(Store):
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root).expanduser().absolute()
         self.url = str(self.root)
+        self._locks: PerProcess[dict[str, int | None]] = PerProcess(dict)
+        """The inode of each lock file that this process holds, or has lost."""
 
     def list_files(self, folder: str = "") -> list[FileInfo]:
         with self._explained(folder, "list"):
@@ -87,6 +90,7 @@ class LocalStore(Store):
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
+                self._check_locks()
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
@@ -95,6 +99,10 @@ class LocalStore(Store):
                     os.fsync(descriptor)
 
     def delete(self, path: str) -> None:
+        self._check_locks()
+        self._remove(path)
+
+    def _remove(self, path: str) -> None:
         with self._explained(path, "remove"), suppress(FileNotFoundError):
             (self.root / path).unlink()
             with suppress(OSError):  # folders go with their last file, as in an object store
@@ -111,11 +119,27 @@ class LocalStore(Store):
                 lock.acquire()
             except filelock.Timeout:
                 raise BusyError(f"A running job holds {self.locate(path)}.") from None
+        held = self._locks.get()
+        held[path] = self._inode(path)
         try:
             yield
+            self._check_locks()
         finally:
-            self.delete(path)
+            if self._inode(path) == held[path]:
+                del held[path]
+                self._remove(path)
             lock.release()
+
+    def _check_locks(self) -> None:
+        """Once a lock's file is deleted, another job can lock a new file of that name."""
+        for path, inode in self._locks.get().copy().items():
+            if self._inode(path) != inode:
+                raise self.lock_lost(path)
+
+    def _inode(self, path: str) -> int | None:
+        with self._explained(path, "check"), suppress(FileNotFoundError):
+            return (self.root / path).stat().st_ino
+        return None
 
     def check_room(self, needed: int) -> None:
         free = shutil.disk_usage(

@@ -1,11 +1,15 @@
-"""Trying again after passing faults, for a bounded time."""
+"""Waiting and trying again: for a bounded time, and no longer than the result is wanted."""
 
+import math
 import os
 import random
 import threading
 import time
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 from shardify.common.errors import DamagedDataError, StorageError
@@ -14,8 +18,8 @@ T = TypeVar("T")
 
 DAMAGED_ATTEMPTS = 3
 """Bytes that fail their check this often are damaged in the store, not on the way."""
-MAX_ORDERED_WAIT = 960
-"""Seconds in all that a server may tell one read to wait: three of the Hub's quota windows."""
+POLL_SECONDS = 0.1
+"""How soon a wait notices that it is abandoned."""
 
 abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 """Set by the owner of a thread when it no longer wants that thread's reads."""
@@ -24,11 +28,22 @@ _jitter = random.SystemRandom()
 
 
 class TransientError(Exception):
-    """A fault that may pass. `wait` is the pause that the server asked for."""
+    """A fault that may pass.
 
-    def __init__(self, cause: str, wait: float | None = None) -> None:
+    `wait` is the pause that the server asked for. A fault with `patience` is part of the service's
+    normal working, and is waited out for so many seconds, whatever SHARDIFY_RETRY_SECONDS is.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str = "Try again later",
+        *,
+        wait: float = 0,
+        patience: float = 0,
+    ) -> None:
         super().__init__(cause)
-        self.wait = wait
+        self.remedy, self.wait, self.patience = remedy, wait, patience
 
 
 def timeout_seconds() -> float:
@@ -43,8 +58,9 @@ def retry_seconds() -> float:
 
 def retrying(place: str, attempt: Callable[[], T]) -> T:
     deadline = None
-    pause, damaged, ordered = 0.05, 0, 0.0
-    while True:
+    backoff, damaged = 0.05, 0
+    waited: dict[float, float] = defaultdict(float)  # for each length of patience
+    while not _is_abandoned():
         try:
             return attempt()
         except DamagedDataError:
@@ -53,19 +69,71 @@ def retrying(place: str, attempt: Callable[[], T]) -> T:
                 raise
             continue
         except TransientError as error:
-            cause, wait = str(error), error.wait
-        deadline = (
-            deadline or time.monotonic() + retry_seconds()
-        )  # an upload may be long in failing
-        if wait:
-            ordered += wait
-            deadline += wait
-        failure = StorageError(
-            f"Gave up on {place}: {cause}. Check the network and the service, then try again; "
-            "SHARDIFY_RETRY_SECONDS sets how long to keep trying."
-        )
-        if time.monotonic() >= deadline or ordered > MAX_ORDERED_WAIT:
-            raise failure
-        if abandoned.get(threading.Event()).wait((wait or 0) + pause * _jitter.uniform(0.5, 1)):
-            raise failure
-        pause = min(2 * pause, 5, retry_seconds() / 8)
+            fault = error
+        delay = fault.wait + backoff * _jitter.uniform(0.5, 1)
+        failure = f"Gave up on {place}: {fault}. {fault.remedy}"
+        if fault.patience:
+            deadline = None
+            waited[fault.patience] += delay
+            if waited[fault.patience] > fault.patience:
+                raise StorageError(f"{failure}.")
+        else:
+            # From the first failure, since an upload may be long in failing.
+            deadline = deadline or time.monotonic() + retry_seconds()
+            if time.monotonic() >= deadline:
+                raise StorageError(
+                    f"{failure}; SHARDIFY_RETRY_SECONDS sets how long to keep trying."
+                )
+        pause(delay)
+        backoff = min(2 * backoff, 5, retry_seconds() / 8)
+    raise _unwanted(place)
+
+
+def pause(seconds: float) -> None:
+    abandoned.get(threading.Event()).wait(seconds)
+
+
+def interruptible(call: Callable[[], T], seconds: float = math.inf) -> T:
+    """Run a call that nothing can stop on a daemon thread, so that its caller can stop waiting.
+
+    Raises TimeoutError after `seconds`, or once the caller is abandoned.
+    """
+    if seconds == math.inf and abandoned.get(None) is None:
+        return call()
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    deadline = time.monotonic() + seconds
+    threading.Thread(
+        target=copy_context().run, args=(run,), name="shardify-call", daemon=True
+    ).start()
+    while not futures.wait([future], POLL_SECONDS).done:
+        if _is_abandoned() or time.monotonic() > deadline:
+            raise TimeoutError("no answer came in time")
+    return future.result()
+
+
+@contextmanager
+def holding(lock: "threading.Lock | threading.RLock", place: str) -> Iterator[None]:
+    """For a lock whose holder may be waiting for the network."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        if _is_abandoned():
+            raise _unwanted(place)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _is_abandoned() -> bool:
+    event = abandoned.get(None)
+    return event is not None and event.is_set()
+
+
+def _unwanted(place: str) -> StorageError:
+    return StorageError(f"Stopped waiting for {place}, which is no longer wanted.")

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from shardify.manage.copy import copy
 from tests.helpers import free_port
 from tests.servers.hub import TOKEN, Hub
 from tests.servers.proxy import Proxy
+from tests.servers.tunnel import Tunnel
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +64,22 @@ def remote(request):
     """The address of an empty place on each service."""
     server = request.getfixturevalue(request.param)
     return server.root if request.param == "s3" else "hf://datasets/lab/shards"
+
+
+@pytest.fixture
+def tunnel(monkeypatch, tmp_path_factory):
+    """Takes every HTTPS request. A client that went round it would find no host."""
+    look_up = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            raise socket.gaierror(f"{host} is not on this machine")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    with Tunnel(tmp_path_factory.mktemp("certificates")) as server:
+        monkeypatch.setenv("HTTPS_PROXY", server.url)
+        monkeypatch.setenv("https_proxy", server.url)
+        yield server

@@ -41,7 +41,7 @@ def test_streams_with_one_resolve_for_each_file(hub, numbered, synth, caplog):
     assert {count for path, count in hub.resolved.items() if path != "manifest.json"} == {1}
     assert remote.state_dict() == local.state_dict()
     assert hub.tokens_at_storage == 0
-    assert TOKEN not in caplog.text and "Signature" not in caplog.text
+    assert not any(secret in caplog.text for secret in (TOKEN, *hub.signed))
 
 
 def test_few_of_32_ranks_resolve_each_shard(hub, tmp_path):
@@ -161,7 +161,8 @@ def test_copy_publishes_with_a_card_and_the_manifest_last(hub, synth, tmp_path, 
     card = DatasetCard(hub.files("lab/shards")["README.md"].decode())
 
     assert hub.private["lab/shards"] is not public
-    assert len(hub.history) <= 3 and [c for c in hub.history if c][-1] == ["manifest.json"]
+    written = [[path for path in paths if not path.endswith(".lock")] for paths in hub.history]
+    assert len(written) <= 4 and [paths for paths in written if paths][-1] == ["manifest.json"]
     assert card.data["configs"][0]["data_files"] == [
         {"split": "train", "path": ["train/00000/**/*.tar"]}
     ]

@@ -2,6 +2,7 @@ import json
 import logging
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -122,7 +123,8 @@ def test_lasting_fault_ends_soon_with_the_shards_name(s3, on_s3, monkeypatch, ca
     shown = (
         caplog.text + "".join(traceback.format_exception(raised.value)) + str(loader.state_dict())
     )
-    assert not any(secret in shown for secret in ("Signature", "dummykey", "dummysession"))
+    assert not any(secret in shown for secret in ("dummykey", "dummysession"))
+    assert not re.search(r"Signature(=|:\n)\w", shown)
 
 
 def test_each_wrong_set_up_has_its_own_message(s3, on_s3, monkeypatch):

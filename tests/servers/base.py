@@ -9,10 +9,17 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def dispatch(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers["Transfer-Encoding"] == "chunked":
+            self.body = b""
+            while size := int(self.rfile.readline(), 16):
+                self.body += self.rfile.read(size + 2)[:-2]
+            self.rfile.readline()
+            del self.headers["Transfer-Encoding"]
+        else:
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.handle(self)
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = dispatch
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = dispatch
 
     def reply(self, status, body=b"", headers=(), length=None):
         self.send_response_only(status)

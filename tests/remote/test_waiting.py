@@ -1,0 +1,77 @@
+"""Every wait of a read ends when its owner abandons it, and no read needs a thread of its own."""
+
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardify import ShardifyError
+from shardify.storage import open_store, retry
+
+URL = "hf://datasets/lab/shards"
+
+
+@pytest.fixture
+def silence():
+    """Call it to answer nothing until the test ends."""
+    over = threading.Event()
+    yield lambda *_: over.wait(30) and None
+    over.set()
+
+
+def assert_ends_when_abandoned(call):
+    unwanted, before = threading.Event(), set(threading.enumerate())
+    with ThreadPoolExecutor(1, "owner", retry.abandoned.set, (unwanted,)) as pool:
+        future = pool.submit(call)
+        time.sleep(0.25)
+        started = set(threading.enumerate()) - before
+        assert not future.done()
+        unwanted.set()
+        assert isinstance(future.exception(timeout=2), ShardifyError)
+    assert [thread.name for thread in started if not thread.daemon] == ["owner_0"]
+
+
+@pytest.mark.parametrize("stage", ["connecting", "headers", "body", "listing", "pause"])
+def test_abandoned_s3_read(s3, monkeypatch, silence, stage):
+    store = open_store(s3.root)
+    store.write("a", bytes(1000))
+    if stage == "connecting":
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_: silence() or [])
+    elif stage == "pause":
+        s3.handle = lambda request: request.reply(429, headers={"Retry-After": 60})
+    else:
+        s3.fault_for = (lambda _: "stall") if stage == "body" else silence
+    assert_ends_when_abandoned(store.list_files if stage == "listing" else lambda: store.read("a"))
+
+
+def test_abandoned_read_over_tls(s3, tunnel, monkeypatch, silence):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3.example")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tunnel.ca_bundle))
+    store = open_store(s3.root)
+    tunnel.serve = lambda request: request.reply(200, b"whole")
+    assert store.read("a") == b"whole"
+    tunnel.serve = lambda request: request.reply(200, b"half", length=8) or silence()
+    assert_ends_when_abandoned(lambda: store.read("a"))
+
+
+def test_abandoned_hub_calls(hub, silence):
+    hub.commit("lab/shards", {"a.tar": b"a"})
+    store, asked = open_store(URL), threading.Event()
+    hub.refusal = lambda _: asked.set() or silence()
+    threading.Thread(target=store.read, args=("a.tar",), daemon=True).start()
+    assert asked.wait(5)
+
+    assert_ends_when_abandoned(lambda: store.read("a.tar"))  # behind that thread's resolve
+    assert_ends_when_abandoned(store.list_files)
+    assert_ends_when_abandoned(lambda: open_store(URL))
+
+
+def test_reads_share_one_watcher(hub, monkeypatch):
+    hub.commit("lab/shards", {"a.tar": b"a"})
+    store, started, start = open_store(URL), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: started.append(t) or start(t))
+    for _ in range(200):
+        store.read("a.tar")
+    assert len(started) < 20
