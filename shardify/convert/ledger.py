@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, suppress
 
 import msgspec
 
@@ -12,6 +12,7 @@ from shardify.convert.group import GroupResult
 from shardify.convert.plan import GroupPlan
 from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
+from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD
 from shardify.sources import Scene
 from shardify.sources.base import UNLISTED
@@ -23,7 +24,6 @@ _OUR_FILE = re.compile(
     rf"(\w+/\d{{5}}/(\d+/)?[\w-]+\.(tar|idx)|meshes/\w\w/\w+\.mesh|{MANIFEST})"
     rf"(\.\w+{PARTIAL_SUFFIX})?"
 )
-_LOCK = re.compile(rf"{UNFINISHED}/part-\d+-of-(\d+)\.lock")
 
 
 class DestinationError(ShardifyError):
@@ -102,25 +102,12 @@ class Ledger:
                 "Choose a new or an empty destination."
             )
 
-    @contextmanager
-    def held(self, part: int, parts: int) -> Iterator[None]:
-        """Exclude every job but the other parts of the same N."""
-        try:
-            with self.store.lock(f"{UNFINISHED}/part-{part + 1}-of-{parts}.lock"):
-                for file in self.store.list_files(UNFINISHED):
-                    if (match := _LOCK.fullmatch(file.path)) and int(match[1]) != parts:
-                        with self.store.lock(file.path):
-                            pass
-                yield
-        except BusyError as error:
-            raise BusyError(
-                f"Another job is converting to {self.store.url}. {error} "
-                "Wait for it to end, or choose another destination."
-            ) from None
+    def held(self, part: int, parts: int) -> AbstractContextManager[None]:
+        return exclusive(self.store, part, parts)
 
     def begin(self, identity: Identity, paths: Collection[str]) -> None:
         """A job that wrote nothing, and no longer runs, gives way to any other."""
-        locks = [path for path in paths if _LOCK.fullmatch(path)]
+        locks = [path for path in paths if LOCK.fullmatch(path)]
         has_work = len(locks) > 1 or any(_OUR_FILE.fullmatch(path) for path in paths)
         if has_work and (stored := self._read(JOB)):
             earlier = msgspec.json.decode(stored, type=Identity)
@@ -164,7 +151,7 @@ class Ledger:
     def end(self) -> None:
         """Forget the job. The locks of live parts go when those parts do."""
         for file in self.store.list_files(UNFINISHED):
-            if not _LOCK.fullmatch(file.path):
+            if not LOCK.fullmatch(file.path):
                 self.store.delete(file.path)
                 continue
             try:

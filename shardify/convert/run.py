@@ -70,12 +70,16 @@ def _complete(job: Job) -> Outcome:
     job.ledger.check_vacant(files)
     try:
         with job.locked():
-            return _work(job)
+            files = job.files()  # another job may have come and gone since the first look
+            if MANIFEST not in files:
+                job.ledger.check_vacant(files)
+                return _work(job)
     except StorageError:
         # Two parts may end together, and one then clears away the other's files.
         if job.options.part is None or MANIFEST not in job.files():
             raise
         return _finished_by_another(job)
+    return _complete(job)
 
 
 def _work(job: Job) -> Outcome:

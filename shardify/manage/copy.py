@@ -13,10 +13,11 @@ from shardify.format.manifest import (
     decode_manifest,
     missing_files,
 )
+from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD, check_publishable, seal
 from shardify.manage.stream import CheckedStream, for_each_file
 from shardify.sources.files import is_clutter
-from shardify.storage import PARTIAL_SUFFIX, Location, Store, open_store
+from shardify.storage import PARTIAL_SUFFIX, FileInfo, Location, Store, open_store
 from shardify.storage.retry import retrying
 
 WORKERS = 8
@@ -32,61 +33,93 @@ def copy(
     scratch: str | None = None,
     progress: bool = True,
 ) -> int:
-    """Copy what `dest` still lacks, checking each file, and return how many that was."""
+    """Copy what `dest` lacks or has damaged, checking each file, and return how many that was."""
     dataset = Dataset(source)
-    origin, manifest = dataset.store, dataset.manifest
     store = open_store(dest, writable=True, public=public, scratch=scratch)
-    for mesh in manifest.meshes:
+    for mesh in dataset.manifest.meshes:
         check_publishable(store, allow_restricted, mesh)
-    available = {file.path for file in origin.list_files()}
-    present = {file.path: file for file in store.list_files()}
-    files = {file.path: file for file in manifest.files()}
-    todo = missing_files(files.values(), present)
-    if absent := [file.path for file in todo if file.path not in available]:
-        raise MissingFileError(
-            f"{origin.url} is itself an incomplete copy: it lacks {absent[0]}. Finish that first."
-        )
+    job = _Copy(dataset, store, workers or WORKERS, progress)
 
-    # Files are checked before they appear, so those under this marker need no second look.
-    marker = f"{UNFINISHED}/copy-{manifest.checksum[:16]}"
-    in_parallel = partial(for_each_file, workers=workers or WORKERS, shown=progress)
-    if MANIFEST in present:
-        if read_manifest(store).checksum != manifest.checksum:
-            raise _occupied(store, "another dataset")
-    elif marker not in present:
-        for path in present:
-            if (
-                path not in files
-                and path != CARD
-                and (not is_clutter(path) or path.startswith(UNFINISHED))
-            ):
-                raise _occupied(store, path)
-        try:
-            in_parallel(
-                partial(_check, store), [files[p] for p in present if p in files], "Checking"
-            )
-        except DamagedDataError as error:
-            raise _occupied(store, f"other bytes ({error})") from None
-        store.write(marker, b"")
-    for path in present:
-        if path.endswith(PARTIAL_SUFFIX) and path.rsplit(".", 2)[0] in files.keys() | {
-            MANIFEST,
-            marker,
-        }:
-            store.delete(path)
+    # A first look, so that a destination that is refused or complete is not even locked.
+    present = job.survey()
+    if MANIFEST in present and not job.lacking(present) and not job.leftovers(present):
+        return 0
+    with exclusive(store):
+        return job.run()
 
-    store.check_room(sum(file.size for file in todo))
-    try:
-        in_parallel(partial(_copy_file, origin, store), todo, "Copying")
+
+class _Copy:
+    def __init__(self, dataset: Dataset, store: Store, workers: int, shown: bool) -> None:
+        self._origin, self._store = dataset.store, store
+        self._checksum = dataset.manifest.checksum
+        self._files = {file.path: file for file in dataset.manifest.files()}
+        self._available = {file.path for file in dataset.store.list_files()}
+        self._marker = f"{UNFINISHED}/copy-{self._checksum[:16]}"
+        """Claims the destination for this dataset until the manifest does."""
+        self._faults: dict[FileInfo, str] = {}
+        self._in_parallel = partial(for_each_file, workers=workers, shown=shown)
+
+    def run(self) -> int:
+        store, present = self._store, self.survey()
+        todo = self.lacking(present)
+        store.check_room(sum(file.size for file in todo))
+        if not self._is_claimed(present):
+            store.write(self._marker, b"")
+        for path in self.leftovers(present):
+            if path.endswith(PARTIAL_SUFFIX):
+                store.delete(path)
+        self._in_parallel(partial(_copy_file, self._origin, store), todo, "Copying")
         if MANIFEST not in present:
-            seal(
-                store, origin.read(MANIFEST, lambda data: _check_manifest(data, manifest.checksum))
-            )
-        if marker in present or MANIFEST not in present:
-            store.delete(marker)
-    finally:
-        store.flush()
-    return len(todo)
+            check = partial(_check_manifest, checksum=self._checksum)
+            seal(store, self._origin.read(MANIFEST, check))
+        store.delete(self._marker)
+        return len(todo)
+
+    def survey(self) -> dict[str, FileInfo]:
+        """The destination's files. Raises if it holds other data, or the source cannot fill it."""
+        present = {file.path: file for file in self._store.list_files()}
+        if MANIFEST in present and read_manifest(self._store).checksum != self._checksum:
+            raise _occupied(self._store, "another dataset")
+        if MANIFEST not in present:
+            for path in sorted(present.keys() - {*self._files, CARD} - self.leftovers(present)):
+                is_other_jobs = path.startswith(f"{UNFINISHED}/")
+                if is_other_jobs or not (is_clutter(path) or self._marker in present):
+                    raise _occupied(self._store, path)
+        for file in missing_files(self._files.values(), present):
+            if file.path not in self._available:
+                raise MissingFileError(
+                    f"{self._origin.url} is itself an incomplete copy: it lacks {file.path}. "
+                    "Finish that first."
+                )
+        return present
+
+    def lacking(self, present: dict[str, FileInfo]) -> list[StoredFile]:
+        """A name and a size prove nothing: another tool may have put other bytes there."""
+
+        def check(file: StoredFile, advance: Callable[[int], None]) -> None:
+            fault = self._faults[present[file.path]] = _fault_of(self._store, file, advance)
+            if fault and not self._is_claimed(present):
+                raise _occupied(self._store, f"other bytes ({fault})")
+
+        files = self._files.values()
+        unchecked = [f for f in files if f.path in present and present[f.path] not in self._faults]
+        if unchecked:
+            self._in_parallel(check, unchecked, "Checking")
+        return [f for f in files if f.path not in present or self._faults[present[f.path]]]
+
+    def leftovers(self, present: dict[str, FileInfo]) -> set[str]:
+        """What a killed copy of this dataset leaves."""
+        ours = {*self._files, MANIFEST, self._marker}
+        return {
+            path
+            for path in present
+            if path == self._marker
+            or LOCK.fullmatch(path)
+            or (path.endswith(PARTIAL_SUFFIX) and path.rsplit(".", 2)[0] in ours)
+        }
+
+    def _is_claimed(self, present: dict[str, FileInfo]) -> bool:
+        return MANIFEST in present or self._marker in present
 
 
 def _check_manifest(data: memoryview, checksum: str) -> None:
@@ -94,9 +127,19 @@ def _check_manifest(data: memoryview, checksum: str) -> None:
         raise DamagedDataError(f"The source's {MANIFEST} changed during the copy. Copy it afresh.")
 
 
-def _check(store: Store, file: StoredFile, advance: Callable[[int], None]) -> None:
-    with CheckedStream(store, file, advance) as stream:
-        stream.finish()
+def _fault_of(store: Store, file: StoredFile, advance: Callable[[int], None]) -> str:
+    def read() -> None:
+        with CheckedStream(store, file, advance) as stream:
+            stream.finish()
+
+    if store.recorded_sha256(file.path) == file.sha256:
+        advance(file.size)
+        return ""
+    try:
+        retrying(file.path, read) if store.remote else read()
+    except DamagedDataError as error:
+        return str(error)
+    return ""
 
 
 def _copy_file(
