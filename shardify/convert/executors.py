@@ -7,7 +7,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 from shardify.common.errors import SettingError, StorageError
 from shardify.common.settings import format_size
@@ -15,11 +16,24 @@ from shardify.convert.group import Workers
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.manage.progress import Progress
+from shardify.storage import Store
+from shardify.storage.base import Changes
 
 GroupWork = Callable[[GroupPlan, Workers], object]
 
 MAX_GROUPS_AT_ONCE = 16
 RAY_TASK_CORES = 4
+
+
+@dataclass(frozen=True)
+class Writing:
+    """A task that leaves its store unflushed. On Ray the driver commits for all the workers."""
+
+    store: Store
+    task: GroupWork
+
+    def __call__(self, plan: GroupPlan, workers: Workers) -> None:
+        self.task(plan, workers)
 
 
 @contextmanager
@@ -86,10 +100,13 @@ def run_on_ray(
             f"--workers {cores}: no Ray node has over {largest_node} CPUs. Lower it."
         )
 
-    def run(shared_task: GroupWork, plan: GroupPlan) -> None:
+    def run(shared_task: GroupWork, plan: GroupPlan) -> Changes:
         _groups_that_fit_scratch([plan], options)
-        with start_workers(cores) as workers:
+        store = shared_task.store if isinstance(shared_task, Writing) else None
+        collecting = store.collecting() if store else nullcontext({})
+        with start_workers(cores) as workers, collecting as changes:
             shared_task(plan, workers)
+        return changes
 
     remote, shared = ray.remote(num_cpus=cores)(run), ray.put(task)
     running = {remote.remote(shared, plan): plan for plan in plans}
@@ -97,7 +114,9 @@ def run_on_ray(
         while running:
             (done,), _ = ray.wait(list(running))
             with progress.share(size := running.pop(done).estimated_bytes) as advance:
-                ray.get(done)
+                changes = ray.get(done)
+                if isinstance(task, Writing):
+                    task.store.adopt(changes)
                 advance(size)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None

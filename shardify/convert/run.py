@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardify.common.errors import StorageError
 from shardify.convert import recheck
-from shardify.convert.executors import start_workers
+from shardify.convert.executors import Writing, start_workers
 from shardify.convert.group import GroupConverter, GroupResult, Workers
 from shardify.convert.job import Job
 from shardify.convert.ledger import Ledger, Record, group_of, stamp
@@ -105,7 +105,8 @@ def _work(job: Job) -> Outcome:
     elsewhere = unfinished.keys() - names
     written = sum(file.size for path, file in files.items() if group_of(path) in elsewhere)
     job.store.check_room(sum(unfinished.values()) - written)
-    job.execute(partial(_convert_group, job.source, job.store, job.options), todo)
+    task = partial(_convert_group, job.source, job.store, job.options)
+    job.execute(Writing(job.store, task), todo)
     return _finish(job)
 
 
@@ -185,8 +186,6 @@ def _convert_group(
     converter.workspace.check_mesh = partial(check_publishable, store, options.allow_restricted)
     result = converter.run()
     Ledger(store).record(plan, result)
-    if options.executor == "ray":
-        store.flush()
 
 
 def _bad_scenes(bad: dict[str, str], total: int) -> SourceError:

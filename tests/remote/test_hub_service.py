@@ -2,14 +2,17 @@
 
 import logging
 import os
+import pickle
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from shardify import ShardifyError
+from shardify.format import Dataset
 from shardify.manage.copy import copy
 from shardify.manage.verify import verify
 from shardify.storage import open_store
@@ -46,6 +49,36 @@ def test_parts_that_commit_at_once_all_finish_in_few_commits(hub, tmp_path):
     copy(URL, tmp_path / "copy", progress=False)
     assert digests(tmp_path / "copy") == digests(convert(source, tmp_path / "local", **options))
     assert not any(path.startswith(".unfinished") for path in hub.files("lab/shards"))
+
+
+def test_ray_workers_leave_the_commits_to_the_driver(hub, tmp_path, monkeypatch):
+    def sent(value):
+        return pickle.loads(pickle.dumps(value))
+
+    def remote(function):
+        def submit(task, plan):
+            (future := Future()).set_result(sent(function(pickle.loads(task), plan)))
+            return future
+
+        return SimpleNamespace(remote=submit)
+
+    ray_in_this_process = SimpleNamespace(
+        is_initialized=lambda: True,
+        nodes=lambda: [{"Alive": True, "Resources": {"CPU": 1}}],
+        put=pickle.dumps,
+        remote=lambda **_: remote,
+        wait=lambda futures: (futures[:1], futures[1:]),
+        get=Future.result,
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray_in_this_process)
+    source, options = Numbered([20] * 10), {"shard_size": 20_000, "split": "0.4,0.3,0.3"}
+    convert(source, URL, executor="ray", **options)
+
+    manifest = Dataset(URL).manifest
+    assert manifest == Dataset(convert(source, tmp_path, **options)).manifest
+    assert len(manifest.groups) >= 3
+    assert sum(any(path.endswith(".tar") for path in paths) for paths in hub.history) == 1
+    assert not verify(URL, progress=False)
 
 
 @pytest.mark.parametrize(
