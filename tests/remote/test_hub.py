@@ -191,10 +191,10 @@ def test_convert_to_the_hub_keeps_commits_few_and_text_as_text(hub, tmp_path):
 
 
 def test_human_meshes_are_not_published_unless_told(hub, syn4d):
-    with pytest.raises(ShardifyError, match="body.*forbids redistribution"):
+    with pytest.raises(ShardifyError, match=r"body.*forbids redistribution"):
         copy(syn4d, URL, progress=False)
     assert not hub.heads
-    with pytest.raises(ShardifyError, match=r"^The dataset holds human meshes"):
+    with pytest.raises(ShardifyError, match=r"^The dataset holds meshes"):
         convert(DATA / "syn4d/release", f"{URL}2")
     assert not hub.blobs
 
