@@ -1,5 +1,6 @@
 """Each page's snippets run in order, on small releases under the names that the pages use."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -36,13 +37,16 @@ def home(tmp_path_factory):
     return folder
 
 
-def test_python_snippets(home):
-    pages = [
-        "\n".join(snippets(page, "python")).replace("s3://bucket/influx", "shards/synth")
-        for page in PAGES
-    ]
+def run_pages(pages, home):
+    pages = [page.replace("s3://bucket/influx", "shards/synth") for page in pages]
     code = f"for page in {pages!r}: exec(page, {{}})"
     assert subprocess.run([sys.executable, "-c", code], cwd=home, check=False).returncode == 0
+
+
+def test_python_snippets(home):
+    released = json.loads((DATA / "format-v1/snippets.json").read_text())
+    run_pages(["\n".join(snippets(page, "python")) for page in PAGES], home)
+    run_pages(["\n".join(lines) for lines in released.values()], home)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
