@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,7 @@ CLIPS_PLANNED_AT_ONCE = 128
 """NumPy's cost is per call, so small batches are planned together."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Clip:
+class Clip(NamedTuple):
     dataset: Dataset
     place_in_mix: int
     views: Sequence[StoredScene]

@@ -42,7 +42,10 @@ class StoredScene:
         return sample_key(self.info.name, frame)
 
     def column(self, name: str) -> Column:
-        return next(column for column in self.group.columns if column.name == name)
+        for column in self.group.columns:
+            if column.name == name:
+                return column
+        raise KeyError(name)
 
     def size_of(self, name: str) -> Size:
         """Of one of its maps, as stored."""
@@ -166,17 +169,20 @@ def read_index(store: Store, group: GroupInfo, version: int = FORMAT_VERSION) ->
     return Index(file, [shard.path for shard in group.shards])
 
 
-@contextmanager
-def naming_sample(key: str) -> Iterator[None]:
-    """Say which sample was being read or decoded."""
-    try:
-        yield
-    except SettingError:
-        raise
-    except (DamagedDataError, ValueError) as error:
-        raise DamagedDataError(
-            f"Sample {key} is damaged: {str(error).rstrip('.')}. {MEND}"
-        ) from None
+class naming_sample:
+    """Say which sample was being read or decoded. A generator would cost four times as much."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        is_damage = error and isinstance(error, DamagedDataError | ValueError)
+        if is_damage and not isinstance(error, SettingError):
+            cause = str(error).rstrip(".")
+            raise DamagedDataError(f"Sample {self._key} is damaged: {cause}. {MEND}") from None
 
 
 @contextmanager

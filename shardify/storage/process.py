@@ -6,6 +6,10 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_process = [os.getpid()]
+"""Asking each time would cost a system call for each frame."""
+os.register_at_fork(after_in_child=lambda: _process.insert(0, os.getpid()))
+
 
 class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
@@ -14,7 +18,7 @@ class PerProcess(Generic[T]):
         self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        pid = os.getpid()
+        pid = _process[0]
         if pid not in self._values:
             self._values.setdefault(pid, self._make())
         return self._values[pid]
