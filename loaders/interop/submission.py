@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from shardify.storage import LocalStore, Location
 
 INTRINSICS = ("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2")
 MAX_BYTES = 200 * 2**20
+METHOD_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,100}")
+FILE_NAME = re.compile(r"(?![.-])[A-Za-z0-9_.-]+\.json")
 
 
 def original_intrinsics(
@@ -49,7 +52,9 @@ def write_submission(
 
     `predictions` maps (video, frame) to a row of `original_intrinsics`. `version` is "influx",
     "influx_pp_real" or "all"; by default, all that the dataset was converted from.
+    A row with no finite number is no prediction.
     """
+    _check_names(Path(path).name, method_name)
     benchmarks = Dataset(dataset).manifest.extras.get("test_frames")
     if not benchmarks:
         raise SettingError(f"{dataset} was not converted from InFlux-Real. Give one that was.")
@@ -75,13 +80,26 @@ def write_submission(
     for video, count in (lengths if version == "all" else benchmarks[version]).items():
         submission[video] = {}
         for frame in range(count):
-            missing += (video, frame) not in rows
             row = rows.get((video, frame), [math.nan] * len(INTRINSICS))
             # Nine digits keep float32's precision, and all 558,663 test frames within the limit.
             numbers = [float(f"{value:.9g}") if math.isfinite(value) else None for value in row]
+            missing += all(number is None for number in numbers)
             submission[video][str(frame)] = dict(zip(INTRINSICS, numbers, strict=True))
     data = json.dumps(submission, separators=(",", ":"), allow_nan=False).encode()
     if len(data) > MAX_BYTES:
         raise SettingError(f"{path} would exceed 200 MiB. Submit one version at a time.")
     LocalStore(Path(path).parent).write(Path(path).name, data)
     return missing
+
+
+def _check_names(file_name: str, method_name: str) -> None:
+    if not isinstance(method_name, str) or not METHOD_NAME.fullmatch(method_name):
+        raise SettingError(
+            f"The leaderboard would refuse method_name={method_name!r}. Use 1 to 100 of "
+            "A-Z, a-z, 0-9, _ and -, and do not start with -."
+        )
+    if not FILE_NAME.fullmatch(file_name):
+        raise SettingError(
+            f"The leaderboard would refuse a file named {file_name!r}. Use A-Z, a-z, 0-9, _, - "
+            "and dots, end with .json, and do not start with - or a dot."
+        )

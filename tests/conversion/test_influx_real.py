@@ -152,10 +152,10 @@ def test_absent_split_names_the_present_ones(real):
 def test_submission_names_every_test_frame(tmp_path):
     dataset = convert(RELEASE, tmp_path / "val", only_split="val")
     predictions = {("desk_shot2", 1): torch.arange(8.0), ("desk_shot2", 2): [np.nan, *range(7)]}
-    missing = write_submission(tmp_path / "s.json", dataset, predictions, method_name='"mine"')
+    missing = write_submission(tmp_path / "s.json", dataset, predictions, method_name="mine")
     submission = json.loads((tmp_path / "s.json").read_text(), parse_constant=pytest.fail)
 
-    metadata = {"method_name": '"mine"', "intrinsics_type": "rad-tan", "version": "all"}
+    metadata = {"method_name": "mine", "intrinsics_type": "rad-tan", "version": "all"}
     assert (missing, submission.pop("submission_metadata")) == (7, metadata)
     assert {video: list(frames) for video, frames in submission.items()} == {
         "desk_shot2": list("012345678")
