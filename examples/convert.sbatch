@@ -1,6 +1,7 @@
 #!/bin/bash
 # sbatch examples/convert.sbatch SOURCE DEST [OPTIONS]
-# The last part to finish writes the manifest. After a failure, submit it again.
+# The last part to finish writes the manifest. After a failure, submit it again: all of it,
+# or single parts with --array=3,7. For another number of parts, set PARTS and --array together.
 #SBATCH --array=1-16
 #SBATCH --cpus-per-task=32
 #SBATCH --mem-per-cpu=1G
@@ -8,5 +9,5 @@
 #SBATCH --requeue
 set -euo pipefail
 
-shardify convert "$@" --part "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT" \
+shardify convert "$@" --part "$SLURM_ARRAY_TASK_ID/${PARTS:-16}" \
     --workers "$SLURM_CPUS_PER_TASK"

@@ -59,7 +59,7 @@ def predict(model: nn.Module, dataset: str, split: str, batch_size: int) -> list
         for n, (video, frame) in enumerate(
             zip(batch["scene"], batch["frame"][:, 0].tolist(), strict=True)
         ):
-            if not batch["padding"][n]:
+            if not batch["repeated"][n, 0]:
                 rows.append(((video, frame), predicted[n], true[n]))
     if not dist.is_initialized():
         return rows

@@ -1,6 +1,8 @@
 """Data-parallel training that resumes mid-epoch, on any number of ranks.
 
 torchrun --nproc-per-node 4 examples/train_ddp.py DATASET checkpoint.pt
+
+Every node must see the checkpoint at that path.
 """
 
 import argparse
@@ -13,6 +15,12 @@ from torch import nn
 from loaders import ClipLoader
 
 
+def save(parts: dict, checkpoint: Path) -> None:
+    partial = checkpoint.with_suffix(".partial")
+    torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
+    partial.replace(checkpoint)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("dataset")
@@ -22,7 +30,9 @@ def main() -> None:
     args = parser.parse_args()
 
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    batch_size = args.global_batch // dist.get_world_size()
+    batch_size, rest = divmod(args.global_batch, dist.get_world_size())
+    if rest:
+        parser.error(f"--global-batch must be a multiple of the {dist.get_world_size()} ranks")
     loader = ClipLoader(args.dataset, batch_size=batch_size, augment="influx_pp")
     if loader.device.type == "cuda":
         torch.cuda.set_device(loader.device)
@@ -41,15 +51,17 @@ def main() -> None:
         loader.set_epoch(epoch)
         for step, batch in enumerate(loader):
             log_focal = batch["K"][:, 0, 0, :1].log()
-            loss = (model(batch["rgb"][:, 0]) - log_focal).abs().mean()
+            known = log_focal.isfinite()  # a camera value that the source lacks is NaN
+            errors = (model(batch["rgb"][:, 0]) - log_focal.nan_to_num()).abs()
+            loss = (errors * known).mean()
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             if dist.get_rank() == 0 and step % 100 == 0:  # the loader's state is the same on all
-                partial = args.checkpoint.with_suffix(".partial")
-                torch.save({name: part.state_dict() for name, part in saved.items()}, partial)
-                partial.replace(args.checkpoint)
+                save(saved, args.checkpoint)
                 print(f"epoch {epoch}: loss {loss.item():.3f}")
+    if dist.get_rank() == 0:
+        save(saved, args.checkpoint)
     dist.barrier()  # or gloo's threads may still hold tensors as Python exits
     dist.destroy_process_group()
 

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import chain
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from PIL import Image
 
 from loaders import ClipLoader
 from shardify.demo.release import write_release
-from tests.helpers import ROOT, convert, free_port, numbered_dataset, numbered_frame
+from tests.helpers import ROOT, clips_of, convert, free_port, numbered_dataset, numbered_frame
 
 
 def torchrun(ranks, *command, nodes=1):
@@ -95,11 +96,33 @@ def test_killed_and_resumed_on_other_world_sizes(tmp_path):
         assert (status != 0, steps) == (kill_at is not None, unbroken[:kill_at])
 
 
+def test_epochs_with_a_slow_rank_a_look_and_a_break(numbered, tmp_path):
+    status, _ = torchrun(2, ROOT / "tests/training/uneven_job.py", numbered, tmp_path)
+    assert status == 0
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+    whole = ClipLoader(numbered, batch_size=8, device="cpu")
+    epochs = [[clips_of([batch]) for batch in whole] for _ in range(4)]
+    epochs[1] = epochs[1][:2]
+    expected = json.loads(json.dumps(epochs))
+    for style in ("named", "counted"):
+        found = [
+            [first + second for first, second in zip(*shares, strict=True)]
+            for shares in zip(*(rank[style] for rank in ranks), strict=True)
+        ]
+        if style == "counted":  # the rank that looked gives the batch that it saw last
+            assert sorted(chain(*found.pop(0))) == sorted(chain(*expected.pop(0)))
+        assert found == expected
+    assert ranks[0]["states"] == ranks[1]["states"]
+
+
 def test_ddp_example_on_two_launchers(numbered, tmp_path):
     command = ROOT / "examples/train_ddp.py", numbered, tmp_path / "checkpoint.pt", "--epochs"
     status, output = torchrun(2, *command, 2, nodes=2)
     assert (status, re.findall(r"epoch (\d)", output)) == (0, ["0", "1"])
-    assert torch.load(tmp_path / "checkpoint.pt")["loader"]["consumed"] == 12
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    assert (saved["loader"]["epoch"], saved["loader"]["consumed"]) == (2, 0)
+    assert saved["optimiser"]["state"][0]["step"] == 6
 
 
 def test_focal_length_example(real, tmp_path):
