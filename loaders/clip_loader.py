@@ -12,7 +12,8 @@ import torch
 from loaders.augment.config import Augment
 from loaders.augment.recipe import Recipe
 from loaders.batch import Batch
-from loaders.interop.trainers import EpochSampler
+from loaders.interop.parallel import ranks_of_framework
+from loaders.interop.trainers import NO_DATA_LOADER, LikeDataLoader
 from loaders.sampling.cursor import REPEAT, Cursor, Position
 from loaders.sampling.epoch import Step
 from loaders.sampling.order import MIX_BLOCK, Layout
@@ -33,16 +34,10 @@ log = logging.getLogger("shardify")
 
 HEAD_START_SHARE = 0.04
 """The most that a pass reads of the next epoch, which may never come, as a share of itself."""
-NO_DATA_LOADER = (
-    "A ClipLoader makes its own batches, with its own threads, and a DataLoader's workers would "
-    "each repeat them. Iterate over it directly; for DataLoader workers, use loaders.wds.pipeline."
-)
 
 
-class ClipLoader:
+class ClipLoader(LikeDataLoader):
     """Batches of clips from one dataset, or from `{dataset: weight}`. See docs/loader.md."""
-
-    batch_sampler = None  # Lightning reads it wherever there is a `sampler`
 
     def __init__(
         self,
@@ -131,11 +126,9 @@ class ClipLoader:
 
     @property
     def ranks(self) -> Ranks:
+        if self._given_ranks == (None, None) and (told := self.told_ranks or ranks_of_framework()):
+            return told
         return find_ranks(*self._given_ranks)
-
-    @property
-    def sampler(self) -> EpochSampler:
-        return EpochSampler(self._cursor)
 
     @property
     def epoch(self) -> int:
@@ -232,7 +225,7 @@ class ClipLoader:
         steps, count = self._steps_from(position, ranks)
         remote = any(dataset.store.remote for dataset in self.datasets)
         head_start = min(budget.fetched, int(HEAD_START_SHARE * count)) * remote
-        following = Position(self._cursor.following_epoch(), 0, self._layout())
+        following = Position(self._cursor.expected_epoch(), 0, self._layout())
 
         def next_steps() -> Iterator[Step]:
             yield from self._steps_from(following, ranks)[0]

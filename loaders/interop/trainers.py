@@ -1,7 +1,68 @@
 """What training frameworks expect of a DataLoader."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from loaders.batch import Batch
 from loaders.sampling.cursor import Cursor
+from loaders.sampling.ranks import Ranks
+from shardify.common.errors import SettingError
 from shardify.common.settings import whole_number
+
+NO_DATA_LOADER = (
+    "A ClipLoader makes its own batches, with its own threads, and a DataLoader's workers would "
+    "each repeat them. Iterate over it directly; for DataLoader workers, use loaders.wds.pipeline."
+)
+
+Ticket = Callable[[], Batch]
+"""Stands for one step's batch. Nothing is read unless it is called."""
+
+
+class LikeDataLoader(ABC):
+    """A DataLoader's attributes without its type, so that no framework splits the data again.
+
+    Accelerate's `skip_first_batches` builds a DataLoader from `dataset`, `batch_sampler` and
+    `collate_fn`. That one drops the first tickets unused.
+    """
+
+    is_clip_loader = True
+    """By this, `shardify_lightning` knows the class without importing it."""
+    told_ranks: Ranks | None = None
+    """From a framework that tells each loader, rather than being asked."""
+    prefetch_factor = None  # or Accelerate assumes one that only worker processes allow
+    batch_size: int
+    _cursor: Cursor
+
+    @property
+    @abstractmethod
+    def ranks(self) -> Ranks: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def set_epoch(self, epoch: int) -> None: ...
+
+    @property
+    def sampler(self) -> "EpochSampler":
+        return EpochSampler(self._cursor)
+
+    @property
+    def batch_sampler(self) -> "TicketSampler":
+        return TicketSampler(self, self._cursor)
+
+    @property
+    def dataset(self) -> "TicketDataset":
+        return TicketDataset(self)
+
+    @staticmethod
+    def collate_fn(batches: Sequence[Batch]) -> Batch:
+        (batch,) = batches
+        return batch
 
 
 class EpochSampler:
@@ -12,3 +73,49 @@ class EpochSampler:
 
     def set_epoch(self, epoch: int) -> None:
         self._cursor.set_epoch(whole_number("epoch", epoch, 0), by_trainer=True)
+
+
+class TicketSampler:
+    """A ticket for each step of an epoch. The pass begins at the first one that is used."""
+
+    def __init__(self, loader: LikeDataLoader, cursor: Cursor) -> None:
+        self._loader, self._cursor = loader, cursor
+        self.batch_size = loader.batch_size  # for Lightning's DeepSpeed set-up
+
+    def set_epoch(self, epoch: int) -> None:
+        """The Hugging Face Trainer calls this one in the epoch that it resumes."""
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[Ticket]]:
+        batches: Iterator[Batch] | None = None
+
+        def pass_from(step: int) -> Iterator[Batch]:
+            nonlocal batches
+            if batches is None:
+                self._cursor.skip_to(step)
+                batches = iter(self._loader)
+            return batches
+
+        def take(step: int) -> Batch:
+            return next(pass_from(step))
+
+        for step in range(len(self)):
+            yield [partial(take, step)]
+        next(pass_from(len(self)), None)  # ends the epoch, even if all of it was skipped
+
+
+class TicketDataset:
+    def __init__(self, loader: LikeDataLoader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        """An epoch's clips, which trainers report."""
+        return len(self._loader) * self._loader.batch_size * self._loader.ranks.world_size
+
+    def __getitem__(self, ticket: Ticket) -> Batch:
+        if not callable(ticket):
+            raise SettingError(NO_DATA_LOADER)
+        return ticket()

@@ -33,6 +33,7 @@ class Cursor:
         self.position = Position()
         self._asked_for_again = False
         self._trainer_counts = False
+        self._first_step: int | None = None
 
     def move_to(self, position: Position) -> None:
         self.position, self._asked_for_again = position, False
@@ -48,23 +49,35 @@ class Cursor:
         if not self._asked_for_again:
             self.position = Position(epoch)
 
-    def following_epoch(self) -> int:
-        return self.position.epoch + REPEAT if self._trainer_counts else self.epoch + 1
+    def skip_to(self, step: int) -> None:
+        """The next pass begins at this step of its epoch, whatever a loaded state says."""
+        self._first_step = step
+
+    def expected_epoch(self) -> int:
+        """A guess at the pass after this one. A trainer repeats only its shorter loaders."""
+        return self._following_epoch() if self.position.epoch >= REPEAT else self.epoch + 1
 
     def begin_pass(self, new_layout: Callable[[], Layout], global_batch: int) -> Position:
         """A pass that took one batch was only a look, which other ranks may not have had."""
         last = self.position
         if last.batches > 1:
-            last = Position(self.epoch if self._asked_for_again else self.following_epoch())
+            last = self._after_pass()
         looks = 0 if self._asked_for_again else last.looks + last.batches
         self._asked_for_again = False
         layout = last.layout if last.start and last.layout else new_layout()
-        self.position = Position(last.epoch, last.start, layout, looks, 0, global_batch)
+        start = last.start
+        if self._first_step is not None:
+            start, looks, self._first_step = self._first_step * global_batch, 0, None
+        self.position = Position(last.epoch, start, layout, looks, 0, global_batch)
         return self.position
 
     def end_pass(self, position: Position) -> None:
         """After its last batch, unless the cursor has been moved meanwhile."""
         if position is self.position:
-            self.position = Position(
-                self.epoch if self._asked_for_again else self.following_epoch()
-            )
+            self.position = self._after_pass()
+
+    def _after_pass(self) -> Position:
+        return Position(self.epoch if self._asked_for_again else self._following_epoch())
+
+    def _following_epoch(self) -> int:
+        return self.position.epoch + REPEAT if self._trainer_counts else self.epoch + 1

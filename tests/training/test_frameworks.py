@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loaders import ClipLoader
-from tests.helpers import ROOT, assert_same_batches
+from tests.helpers import ROOT, assert_same_batches, free_port
 
 
 def two_epochs(dataset):
@@ -78,3 +78,42 @@ def test_accelerate_resumes(numbered, tmp_path):
     accelerator, _, loader = set_up()
     accelerator.load_state(tmp_path)
     assert_same_batches(loader, batches[2:])
+
+
+@pytest.mark.parametrize("saved_as", ["loader", "wrapped"])
+def test_fabric_resumes_in_a_later_epoch(numbered, tmp_path, saved_as):
+    from lightning import Fabric
+
+    from loaders.interop.fabric import FabricLoader
+
+    def run(checkpoint=None):
+        fabric, loader = Fabric(accelerator="cpu"), ClipLoader(numbered, batch_size=8)
+        batches = fabric.setup_dataloaders(FabricLoader(loader))
+        state, seen = {"data": loader if saved_as == "loader" else batches}, []
+        if checkpoint:
+            fabric.load(checkpoint, state)
+        for epoch in range(loader.epoch, 3):
+            loader.set_epoch(epoch)
+            for batch in batches:
+                seen.append(batch)
+                if len(seen) == 7 and not checkpoint:
+                    fabric.save(tmp_path / "7.ckpt", state)
+        assert len(batches) == 5
+        return seen
+
+    alone = ClipLoader(numbered, batch_size=8, device="cpu")
+    expected = [*alone, *alone, *alone]
+    assert_same_batches(run(), expected)
+    assert_same_batches(run(tmp_path / "7.ckpt"), expected[7:])
+
+
+def test_tensor_parallel_peers_get_the_same_batch(numbered, tmp_path):
+    job = ROOT / "tests/training/mesh_job.py"
+    subprocess.run([sys.executable, job, numbered, tmp_path, str(free_port())], check=True)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+
+    expected = [batch["frame"].tolist() for batch in ClipLoader(numbered, batch_size=8)]
+    for framework in ("mesh", "lightning", "fabric", "accelerate"):
+        first, its_peer, second, other_peer = (rank[framework] for rank in ranks)
+        assert (first, second) == (its_peer, other_peer), framework
+        assert [a + b for a, b in zip(first, second, strict=True)] == expected, framework

@@ -1,0 +1,228 @@
+"""The callback, as Lightning finds it by itself."""
+
+import importlib
+import json
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from loaders import ClipLoader
+from loaders.sampling.cursor import REPEAT, Cursor
+from tests.helpers import DATA, ROOT, assert_same_batches, clips_of, numbered_dataset
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+GEOMETRY = {"batch_size": 2, "fields": ["rgb", "depth", "rays"], "augment": "distort"}
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def pl(request):
+    return importlib.import_module(request.param)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return numbered_dataset(
+        tmp_path_factory.mktemp("small"), [6], fields=("rgb", "camera", "depth")
+    )
+
+
+def make_model(pl, folder=None):
+    """It keeps its batches, and saves a checkpoint in `folder` wherever one can be saved."""
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+            self.seen, self.evaluated = [], []
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch):
+            self.seen.append(batch)
+            return self.weight * 1
+
+        def validation_step(self, batch):
+            self.evaluated.append(batch)
+
+        test_step = predict_step = validation_step
+
+        def on_train_batch_end(self, *_):
+            self.save("step")
+
+        def on_validation_end(self):
+            self.save("validation")
+
+        def on_train_epoch_end(self):
+            self.save("epoch")
+
+        def save(self, place):
+            if folder:
+                self.trainer.save_checkpoint(folder / f"{place}-{len(self.seen)}.ckpt")
+
+    return Model()
+
+
+def make_trainer(pl, **options):
+    quiet = QUIET | {"enable_checkpointing": False, "num_sanity_val_steps": 0}
+    return pl.Trainer(accelerator="cpu", **quiet, **options)
+
+
+def loader(dataset, **options):
+    return ClipLoader(dataset, device="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 2, "val_check_interval": 2, "accumulate_grad_batches": 2},
+        {"max_steps": 12, "limit_val_batches": 0},
+    ],
+    ids=["epochs", "steps"],
+)
+def test_unequal_loaders_and_a_schedule_resume_from_everywhere(pl, small, tmp_path, options):
+    def fit(checkpoint=None):
+        model = make_model(pl, None if checkpoint else tmp_path)
+        loaders = {size: loader(small, batch_size=size, augment="distort") for size in (1, 3, 6)}
+        validation = loader(small, batch_size=6, shuffle=False)
+        make_trainer(pl, **options).fit(model, loaders, validation, ckpt_path=checkpoint)
+        return [[b["distortion"].tolist() for b in step.values()] for step in model.seen]
+
+    whole = fit()
+    alone = loader(small, augment="distort")
+    assert [step[0] for step in whole] == [b["distortion"].tolist() for b in [*alone, *alone]]
+    assert [len(set(map(str, lenses))) for lenses in zip(*whole, strict=True)] == [12, 12, 12]
+
+    steps = {path: int(path.stem.split("-")[1]) for path in tmp_path.glob("*.ckpt")}
+    assert len(steps) >= 14
+    for path, step in steps.items():
+        if step <= 8:
+            assert fit(path) == whole[step:], path.name
+
+
+def test_other_settings_are_refused_within_an_epoch_only(pl, small, tmp_path):
+    def fit(seed, checkpoint=None):
+        model = make_model(pl, None if checkpoint else tmp_path)
+        make_trainer(pl, max_epochs=2).fit(model, loader(small, seed=seed), ckpt_path=checkpoint)
+        return model.seen
+
+    fit(0)
+    with pytest.raises(ValueError, match="seed was 0, now 1"):
+        fit(1, tmp_path / "step-2.ckpt")
+    other = loader(small, seed=1)
+    other.set_epoch(1)
+    assert_same_batches(fit(1, tmp_path / "epoch-6.ckpt"), other)
+
+
+def test_checkpoint_with_a_released_state(pl, tmp_path):
+    case = json.loads((DATA / "format-v1/states.json").read_text())[0]
+    dataset, state = DATA / "format-v1" / case["data"], case["state"]
+    first = loader(dataset, **case["options"])
+    steps = state["epoch"] * len(first) + state["consumed"] // state["slots"]
+    make_trainer(pl, max_steps=steps).fit(make_model(pl, tmp_path), first)
+    checkpoint = torch.load(path := tmp_path / f"step-{steps}.ckpt")
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]
+    torch.save(checkpoint, path)
+
+    trainer, model = make_trainer(pl, max_epochs=state["epoch"] + 1), make_model(pl)
+    trainer.fit(model, loader(dataset, **case["options"]), ckpt_path=path)
+    assert [batch["frame"].tolist() for batch in model.seen] == case["frame"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-true", torch.bfloat16), ("16-true", torch.float16)]
+)
+def test_half_precision_casts_only_the_pictures(pl, small, precision, dtype):
+    expected = [batch | {"rgb": batch["rgb"].to(dtype)} for batch in loader(small, **GEOMETRY)]
+    trainer, model = make_trainer(pl, max_epochs=1, precision=precision), make_model(pl)
+    trainer.fit(model, [loader(small, **GEOMETRY), DataLoader(torch.ones(3))])
+
+    assert_same_batches((ours for ours, _ in model.seen), expected)
+    assert {other.dtype for _, other in model.seen} == {dtype}
+    trainer = make_trainer(pl, precision=precision)
+    for run in (trainer.validate, trainer.test, trainer.predict):
+        run(model := make_model(pl), loader(small, **GEOMETRY))
+        assert_same_batches(model.evaluated, expected)
+
+    trainer.test(model := make_model(pl), DataLoader(expected, batch_size=None))
+    assert model.evaluated[0]["K"].dtype == dtype  # no ClipLoader, so Lightning's own cast
+
+
+@pytest.mark.parametrize("augment", ["influx_pp", ROOT / "configs/augment/video.yaml"])
+@pytest.mark.parametrize(
+    ("dataset", "fields"), [("synth", ["depth", "normal", "rays"]), ("syn4d", ["depth", "tracks"])]
+)
+def test_batches_ignore_the_default_dtype(request, dataset, fields, augment):
+    """`bf16-true` sets it for the whole process during a step, while the loader's threads work."""
+    path = request.getfixturevalue(dataset)
+    options = {"split": None, "shuffle": True, "clip_length": 2, "steps_per_epoch": 4}
+    options |= {"fields": ["rgb", *fields], "augment": augment, "size": (28, 42)}
+    expected = list(loader(path, **options))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = list(loader(path, **options))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_batches(found, expected)
+
+
+def test_double_precision_casts_everything(pl, small):
+    make_trainer(pl, max_steps=1, precision="64-true").fit(model := make_model(pl), loader(small))
+    assert model.seen[0]["K"].dtype == torch.float64
+
+
+def test_reads_ahead_for_the_epoch_that_a_trainer_will_name():
+    cursor = Cursor()
+    cursor.set_epoch(3, by_trainer=True)
+    assert cursor.expected_epoch() == 4
+    cursor.end_pass(cursor.position)  # a short loader, which begins again
+    assert (cursor.epoch, cursor.expected_epoch()) == (3, 3 + 2 * REPEAT)
+
+
+def test_deepspeed_set_up_finds_the_batch_size(pl, small):
+    """The strategy needs a GPU, so only this step of its set-up is called."""
+    make_trainer(pl, max_steps=1).fit(model := make_model(pl), loader(small, batch_size=3))
+    strategy = SimpleNamespace(lightning_module=model)
+    assert pl.strategies.DeepSpeedStrategy._auto_select_batch_size(strategy) == 3
+
+
+def test_ranks_are_the_trainers_only_while_it_runs(pl, small, monkeypatch):
+    trainer, data = make_trainer(pl, devices=1), loader(small, shuffle=False)
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    trainer.test(model := make_model(pl), data)
+    assert (len(clips_of(model.evaluated)), len(data)) == (6, 3)
+
+    model.evaluated = None
+    with pytest.raises(AttributeError):
+        trainer.test(model, data)
+    assert len(data) == 3
+
+
+def test_callback_can_go_to_spawned_ranks(pl):
+    (callback,) = pickle.loads(pickle.dumps(make_trainer(pl).callbacks))
+    assert isinstance(callback, pl.Callback)
+
+
+def test_another_project_imports_nothing_of_ours_but_the_callback(tmp_path):
+    (tmp_path / "loaders").mkdir()
+    (tmp_path / "loaders/__init__.py").write_text("raise SystemExit('theirs')")
+    script = """
+import sys, torch, pytorch_lightning as pl
+from pytorch_lightning.demos.boring_classes import BoringModel
+trainer = pl.Trainer(accelerator="cpu", max_steps=2, barebones=True)
+trainer.fit(BoringModel())
+trainer.save_checkpoint("c.ckpt")
+assert [type(callback).__name__ for callback in trainer.callbacks] == ["ClipLoaderCallback"]
+assert not torch.load("c.ckpt")["callbacks"]
+pl.Trainer(accelerator="cpu", max_steps=3, barebones=True).fit(BoringModel(), ckpt_path="c.ckpt")
+assert not {"shardify", "loaders", "lightning"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

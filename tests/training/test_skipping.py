@@ -1,0 +1,90 @@
+"""Trainers that resume by skipping batches: Accelerate's function, and the Hugging Face Trainer."""
+
+import pytest
+import torch
+
+from loaders import ClipLoader
+from loaders.interop.trainers import TicketSampler
+from tests.helpers import assert_same_batches
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def loader(dataset):
+    return ClipLoader(dataset, batch_size=8, augment="distort", device="cpu")
+
+
+def epochs(dataset, count):
+    """Of five steps each, and the bytes that a step reads at most."""
+    whole = loader(dataset)
+    batches = [batch for _ in range(count) for batch in whole]
+    return batches, 1.05 * whole.stats()["bytes_read"] / len(batches)
+
+
+@pytest.mark.parametrize("skipped", [0, 2, 4, 5])
+@pytest.mark.parametrize("with_state", [False, True])
+def test_skip_first_batches(numbered, skipped, with_state):
+    from accelerate import Accelerator
+
+    expected, step_bytes = epochs(numbered, 3)
+    accelerator = Accelerator(cpu=True)
+    resumed = accelerator.prepare(loader(numbered))
+    if with_state:  # its position and the skip must not add up
+        (saved := loader(numbered)).set_epoch(1)
+        list(zip(range(skipped), saved, strict=False))
+        resumed.load_state_dict(saved.state_dict())
+    else:
+        resumed.set_epoch(1)
+    rest = accelerator.skip_first_batches(resumed, skipped)
+
+    assert len(rest) == 5 - skipped
+    assert_same_batches(rest, expected[5 + skipped : 10])
+    assert resumed.stats()["bytes_read"] <= step_bytes * (5 - skipped)
+    assert_same_batches(resumed, expected[10:])
+
+
+class Recorder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+    def forward(self, rgb, **batch):
+        batch.pop("num_items_in_batch", None)
+        self.seen.append(batch | {"rgb": rgb})
+        return {"loss": self.weight.sum() * rgb.mean()}
+
+
+@pytest.mark.parametrize(
+    ("accumulation", "done"), [(1, range(1, 12)), (2, [2, 4, 5, 7, 9, 10, 12])]
+)
+def test_hugging_face_trainer_resumes_from_every_step(
+    numbered, tmp_path, monkeypatch, accumulation, done
+):
+    from transformers import TrainingArguments
+
+    from loaders.interop.hugging_face import ClipTrainer
+
+    if accumulation == 2:  # as in transformers 5.3, which never calls it
+        monkeypatch.delattr(TicketSampler, "set_epoch")
+
+    def train(checkpoint=None):
+        arguments = TrainingArguments(
+            str(tmp_path),
+            num_train_epochs=3,
+            gradient_accumulation_steps=accumulation,
+            save_strategy="no" if checkpoint else "steps",
+            save_steps=1,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        model, data = Recorder(), loader(numbered)
+        ClipTrainer(model, arguments, train_dataset=data).train(checkpoint)
+        return model.seen, data.stats()["bytes_read"]
+
+    expected, step_bytes = epochs(numbered, 3)
+    assert_same_batches(train()[0], expected)
+    for step, batches in enumerate(done, start=1):
+        seen, read = train(str(tmp_path / f"checkpoint-{step}"))
+        assert_same_batches(seen, expected[batches:])
+        assert read <= step_bytes * len(seen)
