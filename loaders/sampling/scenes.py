@@ -21,6 +21,9 @@ def choose_sequences(dataset: Dataset, settings: ClipSettings) -> list[Views]:
     sequences = defaultdict(list)
     for scene in scenes:
         sequences[scene.info.sequence or scene.info.name].append(scene)
+    if dataset.manifest.format_version > 1:  # saved states pin the stored order of older datasets
+        for views in sequences.values():
+            views.sort(key=lambda scene: scene.info.name)  # groups part those with other fields
     enough = [views for views in sequences.values() if len(views) >= settings.views]
     reason = f"have fewer than {settings.views} views"
     remedy = f"The most is views={max(map(len, sequences.values()))}."
