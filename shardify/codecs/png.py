@@ -138,6 +138,8 @@ def _decode_with_ffmpeg(file: PngFile) -> Array:
     decoder.thread_count = 1
     try:
         plane = decoder.decode(av.Packet(file.to_bytes()))[0].planes[0]
+    except MemoryError:  # FFmpeg's is an FFmpegError too
+        raise
     except av.FFmpegError as error:
         raise ValueError(f"the PNG is corrupt ({error.strerror})") from None
     width, height, bit_depth, colour_type, *_ = file.header

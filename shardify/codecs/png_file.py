@@ -44,7 +44,8 @@ class PngFile(NamedTuple):
                 raise ValueError("the PNG is cut short")
             name, crc = bytes(view[start + 4 : start + 8]), view[end : end + 4]
             # Metadata has names that start in lower case, and may be damaged for all we care.
-            matters = check_crc and (not name[:1].islower() or name.upper() in _PIXEL_CHUNKS)
+            is_metadata = name[:1].islower() and name.upper() not in _PIXEL_CHUNKS
+            matters = check_crc and not is_metadata and name != b"IEND"
             if matters and isal_zlib.crc32(view[start + 4 : end]) != int.from_bytes(crc, "big"):
                 raise ValueError(f"the PNG's chunk at byte {start} fails its CRC")
             if name == b"IDAT":

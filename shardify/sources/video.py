@@ -1,9 +1,10 @@
 """Frames out of video files."""
 
+import errno
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, reading
 from shardify.sources.files import Entry
+from shardify.sources.hevc import blank_notes
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -20,6 +22,10 @@ T = TypeVar("T")
 U = TypeVar("U")
 Picture = Callable[[], Array]
 
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+_USABLE_MATRICES = {number: number for number in (0, 1, 2, 4, 5, 6, 7, 9)} | {10: 9}
+"""By H.273's numbers. The scaler refuses the others, which players treat as untagged."""
+_UNTAGGED = 2
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -30,6 +36,8 @@ def _decoding(place: str) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
+        if error.errno in _OUT_OF_RESOURCES:
+            raise OSError(error.errno, error.strerror, place) from None
         raise BadSceneError(f"{place} is cut short or corrupt ({error.strerror})") from None
 
 
@@ -41,17 +49,19 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
     with (
         entry.open() as file,
         _decoding(entry.place),
-        av.open(file, "r", format=kind) as container,
+        av.open(file, "r", format=kind, metadata_errors="replace") as container,
     ):
-        if not container.streams.video or not container.streams.video[0].codec_context:
+        covers = av.stream.Disposition.attached_pic
+        stream = next((s for s in container.streams.video if not s.disposition & covers), None)
+        if stream is None or not stream.codec_context:
             raise BadSceneError(f"{entry.place} holds no video that can be decoded")
-        stream = container.streams.video[0]
         with reading(entry.place):
             check_frame_size(stream.codec_context.height, stream.codec_context.width)
         yield container, stream
 
 
 def video_size(entry: Entry) -> tuple[int, int]:
+    """As coded, which may be on its side."""
     with open_video(entry, "mp4") as (_, stream):
         return stream.codec_context.height, stream.codec_context.width
 
@@ -69,20 +79,66 @@ def counted(
         raise BadSceneError(f"{place} has {count} frames, not the {len(rows)} of {authority}")
 
 
+class Orientation(NamedTuple):
+    """From a picture as it is coded to the picture as it is shown, in this order."""
+
+    transposed: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+    @classmethod
+    def of(cls, frame: "VideoFrame") -> "Orientation":
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        # A point (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = np.frombuffer(cast(bytes, matrix), np.int32)[:5].tolist()
+        if a * d == b * c:  # no picture could be shown so, and players ignore it
+            return cls()
+        transposed = abs(b) > abs(a)
+        across, down, slant = (c, b, (a, d)) if transposed else (a, d, (b, c))
+        if max(map(abs, slant)) > 0.01 * min(abs(across), abs(down)):
+            raise ValueError("its rotation tag is no multiple of 90 degrees; correct or remove it")
+        return cls(transposed, 1 if down > 0 else -1, 1 if across > 0 else -1)
+
+    def applied(self, pixels: Array) -> Array:
+        if self == Orientation():
+            return pixels
+        turned = pixels.swapaxes(0, 1) if self.transposed else pixels
+        return np.ascontiguousarray(turned[:: self.row_step, :: self.column_step])
+
+
 def rgb_frames(entry: Entry, threads: int) -> Iterator[Picture]:
-    """An mp4's frames in display order. Calling one converts it to (H, W, 3) uint8."""
+    """An mp4's frames as a player shows them. Calling one converts it to (H, W, 3) uint8."""
     with open_video(entry, "mp4") as (container, stream):
-        stream.codec_context.thread_type = "AUTO"
-        stream.codec_context.thread_count = min(threads, 8)
-        stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        for number, frame in enumerate(container.decode(stream)):
+        decoder = stream.codec_context
+        decoder.thread_type = "AUTO"
+        decoder.thread_count = min(threads, 8)
+        # The H.264 decoder marks the frames that it had to patch up. Told to stop at any error, it
+        # also stops at harmless ones, such as a trimmed file's references to what was cut off.
+        decoder.options = {"err_detect": "crccheck" + "+explode" * (decoder.name != "h264")}
+        orientation = None
+        for number, frame in enumerate(_decoded(container, stream)):
             if frame.is_corrupt:
                 raise BadSceneError(f"{entry.place} is corrupt at frame {number}")
-            yield partial(_to_rgb, frame)
+            if orientation is None:
+                with reading(entry.place):
+                    orientation = Orientation.of(frame)
+            yield partial(_to_rgb, frame, orientation, entry.place)
 
 
-def _to_rgb(frame: "VideoFrame") -> Array:
-    return frame.to_ndarray(format="rgb24", threads=1)
+def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
+    decoder = stream.codec_context
+    for packet in container.demux(stream):
+        if decoder.name == "hevc" and packet.size:
+            blank_notes(memoryview(cast(bytes, packet)), decoder.extradata or b"")
+        yield from stream.decode(packet)
+
+
+def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
+    frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
+    with _decoding(place):
+        return orientation.applied(frame.to_ndarray(format="rgb24", threads=1))
 
 
 def ffv1_frames(entry: Entry) -> Iterator[Callable[[], dict[str, Array]]]:
