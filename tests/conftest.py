@@ -18,6 +18,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    XDG_CACHE_HOME=f"{_home.name}/cache",
     NO_PROXY="127.0.0.1,localhost",
     no_proxy="127.0.0.1,localhost",
     OMP_NUM_THREADS="1",

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import shardify
 from shardify.cli.inspecting import Workers, print_table
 from shardify.common.settings import format_size
+from shardify.convert.options import load_options
 from shardify.convert.plan import GroupPlan
 from shardify.manage.copy import copy as copy_dataset
 from shardify.manage.describe import describe
@@ -82,7 +83,8 @@ def convert(
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         sys.exit(130)
     if outcome.status == "planned":
-        _print_plan(outcome.groups, resized=max_side is not None)
+        resized = load_options(config, {"max_side": max_side}).max_side is not None
+        _print_plan(outcome.groups, resized=resized)
     elif outcome.manifest is None:
         print(f"This part is done. The last to finish writes the manifest of {dest}.")
     else:
@@ -90,6 +92,7 @@ def convert(
         lead = {
             "converted": f"Converted to {dest}",
             "rebuilt": f"Rebuilt the missing files of {dest}",
+            "extended": f"Added the mended scenes to {dest}",
             "unchanged": f"Nothing to do; {dest} is already complete",
         }[outcome.status]
         print(
@@ -114,9 +117,7 @@ def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
         f"\n{len(scenes):,} scenes in {len(groups):,} groups: about {size} of shards, "
         f"and {scratch} of scratch space or more."
     )
-    if not resized and any(
-        f.path.lower().endswith(".mp4") and len(s.files) == 1 for s in scenes for f in s.files
-    ):
+    if not resized and any(f.path.lower().endswith(".mp4") for s in scenes for f in s.files[:1]):
         print(
             f"Warning: full-size PNGs are far larger than the videos: about {size}. "
             "--max-side 1280 or --only-split val stores less.",

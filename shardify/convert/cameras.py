@@ -22,6 +22,8 @@ def camera_values(camera: Camera) -> dict[str, Array]:
     """What is not None, as float64. A ValueError names what is impossible."""
     if not isinstance(camera, Camera):
         raise ValueError(f"its camera is a {type(camera).__name__}, not a shardify.Camera")
+    if not isinstance(camera.lens, str):
+        raise ValueError(f"its camera's lens is {camera.lens!r}, not the name of a lens model")
     values = {}
     for name, shape in STORED_SHAPES.items():
         if (given := getattr(camera, name)) is None:
@@ -33,7 +35,9 @@ def camera_values(camera: Camera) -> dict[str, Array]:
                 check = {(3, 3): _intrinsics, (4, 4): _pose, (): _length}[shape]
                 numbers = _numbers(given, shape)
                 values[name] = numbers if np.isnan(numbers).all() else check(numbers)
-        except ValueError as error:
+                if name == "focal_length_mm" and numbers > LARGEST:  # a focus may be at infinity
+                    raise ValueError("is not finite")
+        except (ValueError, TypeError, RuntimeError) as error:  # the last two are from tensors
             raise ValueError(f"its camera's {name} {error}") from None
     return values
 
@@ -59,7 +63,10 @@ def _numbers(given: Any, shape: tuple[int, ...]) -> Floats:
         raise ValueError(f"is not made of real numbers: {given!r}")
     if array.shape != shape:
         raise ValueError(f"has the shape {array.shape}, not {shape}")
-    return array.astype(np.float64)
+    numbers = array.astype(np.float64)
+    if isinstance(given, np.ma.MaskedArray):
+        numbers[np.ma.getmaskarray(given)] = np.nan
+    return numbers
 
 
 def _coefficients(given: Any, lens: str) -> Floats:

@@ -1,5 +1,7 @@
 """One frame to the bytes of its members, after checking that its pieces agree."""
 
+import io
+import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -112,10 +114,12 @@ class Encoder:
             if self._encoding.png == "fast":
                 picture = decode_png(picture)
         else:
+            if (mode := getattr(picture, "mode", "RGB")) != "RGB" and isinstance(mode, str):
+                raise ValueError(f'its rgb is an image of mode {mode}; use .convert("RGB")')
             picture = self._checked("rgb", picture)
             height, width = picture.shape[:2]
             check_frame_size(height, width)
-        if frame.size is not None and tuple(frame.size) != (height, width):
+        if frame.size is not None and not np.array_equal(frame.size, (height, width)):
             raise ValueError(f"its (H, W) is {(height, width)}, but its camera's is {frame.size}")
         return picture, (height, width)
 
@@ -154,6 +158,8 @@ class Encoder:
             if array.nbytes > MAX_MEMBER_BYTES - 2**16:
                 raise ValueError(f"has {array.nbytes:,} bytes; the limit is {MAX_MEMBER_BYTES:,}")
             return kind.checked(array)
+        except (TypeError, RuntimeError) as error:  # as from a tensor on a GPU, or with a gradient
+            raise ValueError(f"its {name} cannot be made a NumPy array: {error}") from None
         except ValueError as error:
             raise ValueError(f"its {name} {error}") from None
 
@@ -176,10 +182,15 @@ class Encoder:
 
 def _record(frame: Frame, camera: dict[str, Array]) -> bytes:
     """The npz member."""
-    if isinstance(frame.record, bytes):
+    if isinstance(frame.record, bytes) and zipfile.is_zipfile(io.BytesIO(frame.record)):
         return frame.record
+    if isinstance(frame.record, Mapping):
+        try:
+            return encode_record(frame.record)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"its record must hold arrays of numbers or text: {error}") from None
     if frame.record is not None:
-        return encode_record(frame.record)
+        raise ValueError("its record is neither a mapping of arrays nor an npz file's bytes")
     lens = frame.camera.lens
     return encode_record(camera if lens == "opencv" else {**camera, "lens": lens})
 

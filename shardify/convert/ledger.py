@@ -2,20 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import msgspec
 
-from shardify.common.errors import BusyError, MissingFileError, ShardifyError
+from shardify.common.errors import BusyError, MissingFileError, ShardifyError, StorageError
 from shardify.convert.group import GroupResult
-from shardify.convert.plan import GroupPlan
 from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
 from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD
-from shardify.sources import Scene
-from shardify.sources.base import UNLISTED
+from shardify.sources.base import stand_in_for
 from shardify.sources.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, Store
 
@@ -24,6 +22,7 @@ _OUR_FILE = re.compile(
     rf"(\w+/\d{{5}}/(\d+/)?[\w-]+\.(tar|idx)|meshes/\w\w/\w+\.mesh|{MANIFEST})"
     rf"(\.\w+{PARTIAL_SUFFIX})?"
 )
+_CLAIM = re.compile(rf"({UNFINISHED}/part-\d+-of-\d+)\.(\w+)\.claim")
 
 
 class DestinationError(ShardifyError):
@@ -57,7 +56,7 @@ class Identity(msgspec.Struct, frozen=True):
             if before[key] != after[key]
         ]
         for name, split in now.scenes.items():
-            was = self.scenes.get(name) or self.scenes.get(name.rpartition("/")[0] + UNLISTED)
+            was = self.scenes.get(name) or self.scenes.get(stand_in_for(name))
             if was is None:
                 return [*found, f"the scene {name} is new"]
             if was != split:
@@ -69,13 +68,8 @@ class Record(msgspec.Struct, frozen=True):
     """A finished group."""
 
     result: GroupResult
-    stamps: dict[str, str]
-
-
-def stamp(scene: Scene) -> str:
-    """Changes when the scene's files may have."""
-    facts = [(file.path.rpartition("/")[2], file.size, file.modified) for file in scene.files]
-    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+    stamps: dict[str, str | None]
+    """Of its scenes, taken before they were read."""
 
 
 def group_of(path: str) -> str:
@@ -105,24 +99,59 @@ class Ledger:
     def held(self, part: int, parts: int) -> AbstractContextManager[None]:
         return exclusive(self.store, part, parts)
 
+    @contextmanager
+    def claimed(self, identity: Identity, part: int, parts: int) -> Iterator[None]:
+        """Exclude live parts of another job.
+
+        Each part says what it is before it looks, so of two that start together at least one sees
+        the other. A claim's name holds a digest, so that those who agree need not be read.
+        """
+        if parts == 1:  # its lock excludes all others
+            yield
+            return
+        content = msgspec.json.encode(identity)
+        digest = hashlib.sha256(content).hexdigest()[:16]
+        stem = f"{UNFINISHED}/part-{part + 1}-of-{parts}"
+        self.store.write(path := f"{stem}.{digest}.claim", content)
+        try:
+            self.store.flush()
+            for file in self.store.list_files(UNFINISHED):
+                if (claim := _CLAIM.fullmatch(file.path)) and claim[2] != digest:
+                    if claim[1] == stem:  # left by a run that was killed
+                        self.store.delete(file.path)
+                    elif self._is_held(f"{claim[1]}.lock") and (rival := self._read(file.path)):
+                        other = msgspec.json.decode(rival, type=Identity)
+                        found = other.differences(identity) or ["its fields or scenes differ"]
+                        raise refusal(self.store, "a running part of another job", "; ".join(found))
+            yield
+        finally:
+            with suppress(StorageError):  # without its lock, a claim counts for nothing
+                self.store.delete(path)
+
     def begin(self, identity: Identity, paths: Collection[str]) -> None:
         """A job that wrote nothing, and no longer runs, gives way to any other."""
-        locks = [path for path in paths if LOCK.fullmatch(path)]
-        has_work = len(locks) > 1 or any(_OUR_FILE.fullmatch(path) for path in paths)
-        if has_work and (stored := self._read(JOB)):
+        stored, content = self._read(JOB), msgspec.json.encode(identity)
+        if stored and any(_OUR_FILE.fullmatch(path) for path in paths):
             earlier = msgspec.json.decode(stored, type=Identity)
             differences = earlier.differences(identity)
-            if earlier.fields != identity.fields:
+            if earlier.fields != identity.fields and not self._only_drops_absent(earlier, identity):
                 differences.append(f"--fields was {','.join(earlier.fields)}")
             if differences:
                 raise refusal(self.store, "another unfinished job", "; ".join(differences))
-        else:
-            self.store.write(JOB, msgspec.json.encode(identity))
+            content = msgspec.json.encode(msgspec.structs.replace(earlier, fields=identity.fields))
+        if content != stored:
+            self.store.write(JOB, content)
             self.store.flush()
 
-    def record(self, plan: GroupPlan, result: GroupResult) -> None:
-        record = Record(result, {scene.name: stamp(scene) for scene in plan.scenes})
-        self.store.write(self._record_path(plan.name), msgspec.json.encode(record))
+    def _only_drops_absent(self, earlier: Identity, now: Identity) -> bool:
+        """Whether every scene has been read, and none had the fields that are no longer wanted."""
+        results = [record.result for record in self.records().values()]
+        found = {f for r in results if r.info for scene in r.info.scenes for f in scene.fields}
+        read = {name for result in results for name in result.planned}
+        return read >= now.scenes.keys() and found <= set(now.fields) <= set(earlier.fields)
+
+    def record(self, record: Record) -> None:
+        self.store.write(self._record_path(record.result.name), msgspec.json.encode(record))
 
     def records(self) -> dict[str, Record]:
         paths = [
@@ -153,13 +182,16 @@ class Ledger:
         for file in self.store.list_files(UNFINISHED):
             if not LOCK.fullmatch(file.path):
                 self.store.delete(file.path)
-                continue
-            try:
-                with self.store.lock(file.path):
-                    pass
-            except BusyError:
-                pass
+            else:
+                self._is_held(file.path)  # trying a dead job's lock removes it
         self.store.flush()
+
+    def _is_held(self, lock: str) -> bool:
+        try:
+            with self.store.lock(lock):
+                return False
+        except BusyError:
+            return True
 
     def _read(self, path: str) -> bytes | None:
         try:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,12 +9,13 @@ import msgspec
 from shardify.common.errors import SettingError
 from shardify.common.settings import (
     available_cores,
-    matches,
     parse_names,
     parse_settings,
     parse_size,
+    plain,
     read_yaml,
 )
+from shardify.convert.arguments import check_place
 from shardify.convert.declare import array_codec, possible_fields
 from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
@@ -79,25 +79,15 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         # K = 0 is K = N, so that job arrays may count from 0 or from 1.
         return (int(match[1]) - 1) % int(match[2]), int(match[2])
 
-    @property
-    def _globs(self) -> tuple[str, ...]:
-        if self.scenes is None:
-            return ("*",)
-        return (self.scenes,) if isinstance(self.scenes, str) else self.scenes
 
-    def selects(self, *names: str) -> bool:
-        return any(matches(name, self._globs) for name in names)
-
-    def may_select(self, *prefixes: str) -> bool:
-        beginnings = [glob[:end] for glob in self._globs for end in range(len(glob) + 1)]
-        return any(fnmatchcase(prefix, start) for prefix in prefixes for start in beginnings)
-
-
-def load_options(config: Location | None, given: Mapping[str, Any]) -> Options:
-    """Those `given` and not None override those in the file `config`."""
-    from_file = {
-        str(k).replace("-", "_"): v for k, v in (read_yaml(config) if config else {}).items()
-    }
+def load_options(config: Location | Mapping[str, Any] | None, given: Mapping[str, Any]) -> Options:
+    """Those `given` and not None override those in `config`, a file or a mapping."""
+    if config is not None and not isinstance(config, Mapping):
+        check_place("config", config)
+        config_values = read_yaml(config)
+    else:
+        config_values = plain(config or {})
+    from_file = {str(k).replace("-", "_"): v for k, v in config_values.items()}
     parse_settings(from_file, Options, str(config))
     overrides = {key: value for key, value in given.items() if value is not None}
     options = parse_settings(from_file | overrides, Options, "Options")

@@ -1,21 +1,19 @@
 """From a source's listing to groups of scenes. Nothing here depends on how the work is run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from shardify.common.errors import SettingError
-from shardify.common.settings import parse_names
-from shardify.convert.declare import declare_columns, possible_fields
+from shardify.convert.declare import declare_columns
 from shardify.convert.encode import reduced_size
 from shardify.convert.options import Options
-from shardify.convert.splitting import assign_splits
 from shardify.format import Column
 from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
-from shardify.sources import Request, Scene, Source, SourceError
-from shardify.sources.base import UNLISTED
+from shardify.sources import Scene, Source, SourceError
+from shardify.sources.base import USUAL_FRAMES, USUAL_SIZE
 
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""
@@ -36,17 +34,36 @@ class GroupPlan:
     fields: tuple[str, ...]
     """Those of them that the listing foretells."""
     scenes: tuple[Scene, ...]
-    estimated_bytes: int
+    estimates: tuple[int, ...]
+    """The bytes of each scene."""
 
     @property
     def scene_names(self) -> tuple[str, ...]:
         return tuple(scene.name for scene in self.scenes)
 
+    @property
+    def estimated_bytes(self) -> int:
+        return sum(self.estimates)
 
-def plan_groups(source: Source, options: Options) -> list[GroupPlan]:
+    @property
+    def foreseen_bytes(self) -> int:
+        """Of the scenes whose source tells their length and size. The rest is a mere guess."""
+        return sum(
+            size
+            for scene, size in zip(self.scenes, self.estimates, strict=True)
+            if scene.expected_frames is not None and scene.expected_size is not None
+        )
+
+    def narrowed(self, names: Collection[str]) -> "GroupPlan":
+        kept = [n for n, scene in enumerate(self.scenes) if scene.name in names]
+        scenes, sizes = tuple(self.scenes[n] for n in kept), tuple(self.estimates[n] for n in kept)
+        return replace(self, scenes=scenes, estimates=sizes)
+
+
+def plan_groups(
+    source: Source, scenes: Sequence[Scene], splits: Sequence[str], options: Options
+) -> list[GroupPlan]:
     wanted, columns = options.wanted_fields(source), declare_columns(source, options.arrays)
-    scenes = _chosen_scenes(source, wanted, options)
-    splits = assign_splits(scenes, options)
     if options.only_split not in (None, *splits):
         raise SettingError(
             f"--only-split {options.only_split}: the source has no such scenes. "
@@ -70,8 +87,8 @@ def plan_groups(source: Source, options: Options) -> list[GroupPlan]:
     numbers: Counter[str] = Counter()
     for (split, fields), members in sorted(alike.items(), key=lambda item: item[0]):
         for run in _runs(members, estimates, target):
-            name, size = f"{split}/{numbers[split]:05d}", sum(estimates[scene] for scene in run)
-            groups.append(GroupPlan(name, split, wanted, fields, tuple(run), size))
+            name, sizes = f"{split}/{numbers[split]:05d}", tuple(estimates[scene] for scene in run)
+            groups.append(GroupPlan(name, split, wanted, fields, tuple(run), sizes))
             numbers[split] += 1
     return groups
 
@@ -86,72 +103,14 @@ def estimate_bytes(
             if column.kind == "normal" and encoding.normals == "float16":
                 size /= 2
             per_pixel += size * (1 if column.codec in ("npy", "png") else PACKED_SHARE)
-    height, width = reduced_size(scene.expected_size, encoding.max_side)
-    return max(1, round(scene.expected_frames * height * width * per_pixel))
+    height, width = reduced_size(scene.expected_size or USUAL_SIZE, encoding.max_side)
+    frames = USUAL_FRAMES if scene.expected_frames is None else scene.expected_frames
+    return max(1, round(frames * height * width * per_pixel))
 
 
 def _bytes_per_pixel(column: Column) -> float:
     is_mask = (column.kind, column.codec) == ("labels", "png")
     return 0 if is_mask else BYTES_PER_PIXEL.get(column.kind, 0)
-
-
-def _chosen_scenes(source: Source, wanted: tuple[str, ...], options: Options) -> list[Scene]:
-    only_split = None if options.split else options.only_split
-    request = Request(wanted, options.split_seed, only_split, options.selects, options.may_select)
-    listed = [_checked(scene) for scene in source.scenes(request) or ()]
-    scenes = [
-        s
-        for s in listed
-        if s.name.endswith(UNLISTED)
-        or options.selects(s.name, s.split_id or s.name, s.alias or s.name)
-    ]
-    if not scenes:
-        hint = f"; scenes are named like {listed[0].name}" if listed else ""
-        raise SourceError(
-            f"No scene of the source matches --scenes {options.scenes}{hint}. Correct the pattern."
-            if options.scenes is not None
-            else f"The source holds no {source.name} scenes. Check the path and --source."
-        )
-    seen: dict[str, Scene] = {}
-    possible = possible_fields(source)
-    for scene in scenes:
-        parts = scene.name.split("/")
-        if (
-            {"", ".", ".."} & set(parts)
-            or not scene.name.isprintable()
-            or parts[0].startswith("__")
-        ):
-            raise SourceError(f"{scene.name!r} cannot be the start of a sample's key. Rename it.")
-        if seen.setdefault(scene.name, scene) is not scene:
-            places = " and ".join(f.path for s in (seen[scene.name], scene) for f in s.files[:1])
-            raise SourceError(
-                f"Two scenes are named {scene.name} ({places or 'in this source'}). "
-                "Give a folder that holds only one of them, or rename one."
-            )
-        if unknown := [field for field in scene.fields if field not in possible]:
-            raise SourceError(
-                f"{scene.name} has the field {unknown[0]!r}. Declare it in the source's `kinds`, "
-                f"or use those of {', '.join(possible)}."
-            )
-    return sorted(scenes, key=lambda scene: (scene.bundle or scene.name, scene.name))
-
-
-def _checked(scene: object) -> Scene:
-    if not isinstance(scene, Scene):
-        raise SourceError(f"The source's `scenes` gave {scene!r}. It must yield shardify.Scene.")
-    texts = scene.split, scene.split_id, scene.sequence, scene.bundle
-    if not all(
-        isinstance(text, str) for text in (scene.name, *(t for t in texts if t is not None))
-    ):
-        raise SourceError(f"Scene {scene.name!r}: its name, split and sequence must be strings.")
-    if not callable(scene.frames):
-        raise SourceError(
-            f"{scene.name}: `frames` must be a function that takes a workspace and yields the "
-            "frames, since it may be called more than once."
-        )
-    if isinstance(scene.fields, str):
-        return replace(scene, fields=tuple(parse_names(scene.fields)))
-    return scene
 
 
 def _check_fields(

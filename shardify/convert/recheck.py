@@ -1,74 +1,143 @@
 """Reading scenes again without writing: are they mended, and are they what was converted?"""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
+from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
+from shardify.convert.executors import start_workers
 from shardify.convert.group import GroupConverter, Workers
 from shardify.convert.job import Job
-from shardify.convert.ledger import refusal
+from shardify.convert.ledger import DestinationError, refusal
+from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
-from shardify.format.dataset import read_index, scenes_of
-from shardify.format.manifest import FORMAT_VERSION, GroupInfo
-from shardify.sources import BadSceneError
+from shardify.convert.scene import ConvertedScene
+from shardify.format.cameras import STORED_SHAPES
+from shardify.format.dataset import StoredScene, read_index, scenes_of
+from shardify.format.fields import split_key
+from shardify.format.index import Index
+from shardify.format.manifest import FORMAT_VERSION, GroupInfo, MeshInfo, SceneInfo
+from shardify.sources import BadSceneError, Source
+from shardify.storage import Store
 
 
 def discard(_: str = "") -> BinaryIO:
     return Path(os.devnull).open("wb")
 
 
-def any_mended(job: Job, plan: GroupPlan, workers: Workers, bad: Collection[str]) -> bool:
-    """Whether any of the `bad` scenes can now be read."""
-    converter = GroupConverter(job.source, plan, job.options, workers, discard)
-    with closing(converter.workspace):
-        for scene in plan.scenes:
-            if scene.name in bad:
+def mended(job: Job, plan: GroupPlan, bad: Collection[str]) -> set[str]:
+    """Those of the plan's `bad` scenes that can now be read."""
+    sound: set[str] = set()
+    if not (scenes := [scene for scene in plan.scenes if scene.name in bad]):
+        return sound
+    with start_workers(job.options.threads) as workers:
+        converter = GroupConverter(job.source, plan, job.options, workers, discard)
+        with closing(converter.workspace):
+            for scene in scenes:
                 try:
                     converter.reader.read(scene, lambda *_: None)
                 except BadSceneError:
                     continue
-                return True
-    return False
+                sound.add(scene.name)
+    return sound
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the scenes are compared with."""
+
+    groups: Mapping[str, GroupInfo]
+    meshes: Collection[MeshInfo]
+    version: int = FORMAT_VERSION
 
 
 def check_unchanged(
-    job: Job,
+    job: Job, plans: Iterable[GroupPlan], suspects: Collection[str], stored: Stored
+) -> None:
+    """Refuse to go on unless the `suspects` still convert to all that is stored of them."""
+    narrowed = [plan.narrowed(suspects) for plan in plans]
+    task = partial(_compare, job.source, job.store, job.options, stored)
+    job.execute(task, [plan for plan in narrowed if plan.scenes], "Checking the source")
+
+
+def changed(store: Store, scene: str, what: str, version: int) -> DestinationError:
+    doubt = ", or an earlier release converted it otherwise" * (version < FORMAT_VERSION)
+    return refusal(store, "other data", f"{scene} has changed in the source{doubt} ({what})")
+
+
+def scene_difference(now: SceneInfo, was: SceneInfo) -> str | None:
+    if set(now.fields) != set(was.fields):
+        return f"its fields were {', '.join(was.fields)}"
+    for name in SceneInfo.__struct_fields__:
+        if name != "fields" and getattr(now, name) != getattr(was, name):
+            return f"its {name} was {getattr(was, name)}, now {getattr(now, name)}"
+    return None
+
+
+def _compare(
+    source: Source,
+    store: Store,
+    options: Options,
+    stored: Stored,
     plan: GroupPlan,
     workers: Workers,
-    group: GroupInfo,
-    suspects: Collection[str],
-    version: int = FORMAT_VERSION,
 ) -> None:
-    """Refuse to go on unless the `suspects` still encode to the bytes that `group` holds."""
-    stored = {scene.info.name: scene for scene in scenes_of(group)}
-    index = read_index(job.store, group, version)
-    converter = GroupConverter(job.source, plan, job.options, workers, discard)
-    found: list[dict[str, int]] = []
+    group = stored.groups[plan.name]
+    index = read_index(store, group, stored.version)
+    by_name = {scene.info.name: scene for scene in scenes_of(group)}
+    converter = GroupConverter(source, plan, options, workers, discard)
 
-    def take(_: str, sample: Sample) -> None:
-        found.append(
-            {n: cell.checksum for n, cell in sample.cells.items() if cell.data is not None}
-        )
+    def check(was: StoredScene, difference: str | None) -> None:
+        if difference:
+            raise changed(store, was.info.name, difference, stored.version)
 
-    def stored_checksums(row: int) -> dict[str, int]:
-        places = {column.name: index.locate(column.name, row) for column in group.columns}
-        return {name: p.span.checksum for name, p in places.items() if p and not p.position}
+    def take(was: StoredScene, key: str, sample: Sample) -> None:
+        check(was, _sample_difference(sample, index, was, split_key(key)[1]))
+        workers.advance(sum(len(cell.data or b"") for cell in sample.cells.values()))
+
+    def check_mesh(was: StoredScene, mesh: MeshInfo) -> None:
+        check(was, None if mesh in stored.meshes else f"the mesh {mesh.name}")
 
     with closing(converter.workspace):
         for scene in plan.scenes:
-            if scene.name not in suspects:
-                continue
-            found.clear()
-            was = stored[scene.name]
+            was = by_name[scene.name]
+            converter.workspace.check_mesh = partial(check_mesh, was)
             try:
-                converter.reader.read(scene, take)
+                now = converter.reader.read(scene, partial(take, was))
             except BadSceneError as error:
-                raise refusal(
-                    job.store, "other data", f"{scene.name} has changed: {error}"
-                ) from None
-            rows = range(was.first_row, was.first_row + was.info.frames)
-            if found != [stored_checksums(row) for row in rows]:
-                raise refusal(job.store, "other data", f"{scene.name} has changed in the source")
+                raise changed(store, scene.name, str(error), stored.version) from None
+            check(was, scene_difference(now.info, was.info) or _other_difference(now, was, index))
+
+
+def _sample_difference(sample: Sample, index: Index, was: StoredScene, frame: int) -> str | None:
+    if frame >= was.info.frames:
+        return f"it had only {was.info.frames} frames"
+    row = was.first_row + frame
+    places = {column.name: index.locate(column.name, row) for column in was.group.columns}
+    before = {name: p.span.checksum for name, p in places.items() if p and not p.position}
+    now = {name: cell.checksum for name, cell in sample.cells.items() if cell.data is not None}
+    for name in (*before, *now):
+        if before.get(name) != now.get(name):
+            return f"the {name} of frame {frame}"
+    # A source's own record may stay the same while the camera that the index holds does not.
+    for name in STORED_SHAPES:
+        values = padded(sample.camera, name).ravel()
+        held = index.cameras[name][row].ravel() if name in index.cameras else values * np.nan
+        if not np.array_equal(values[: len(held)], held, equal_nan=True):
+            return f"the camera's {name} in frame {frame}"
+    lens = index.lenses[index.cameras["lens"][row] if "lens" in index.cameras else 0]
+    return None if lens == sample.lens else f"the lens of frame {frame}"
+
+
+def _other_difference(now: ConvertedScene, was: StoredScene, index: Index) -> str | None:
+    for name, column in now.columns.items():
+        if column.make_kind() != was.column(name).make_kind():
+            return f"the kind or the units of {name}"
+    return None if now.notes == index.notes.get(was.info.name) else "its captions or other notes"

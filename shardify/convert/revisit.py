@@ -1,79 +1,114 @@
-"""A finished destination: see that it is this job's, and rebuild the files that it has lost."""
+"""A finished destination: see that it is this job's, and give it back what it lacks."""
 
-import dataclasses
 import hashlib
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from shardify.convert.executors import start_workers
+from shardify.common.errors import BusyError
+from shardify.convert import recheck
+from shardify.convert.arguments import extras_of
+from shardify.convert.extend import check_extendable, extend
+from shardify.convert.finish import stored_fields
 from shardify.convert.group import GroupConverter, Workers
 from shardify.convert.job import Job
 from shardify.convert.ledger import Identity, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
-from shardify.convert.recheck import check_unchanged, discard
+from shardify.convert.receipts import keep_stamps, proven_stamps
 from shardify.format import Manifest, version1
+from shardify.format.dataset import read_manifest
 from shardify.format.fields import field_of
 from shardify.format.index import encode_index
-from shardify.format.manifest import MANIFEST, UNFINISHED, GroupInfo, missing_files
+from shardify.format.manifest import MANIFEST, UNFINISHED, missing_files
 from shardify.sources import Source
+from shardify.sources.base import stand_in_for
 from shardify.storage import FileInfo, Store
 
 
-def revisit(job: Job, manifest: Manifest, files: dict[str, FileInfo]) -> bool:
-    """Returns whether anything was rebuilt."""
-    _check_same_job(job, manifest)
-    part, parts = job.options.part_numbers
-    plans = [(group, _plan_of(job, group)) for group in manifest.groups[part::parts]]
+def revisit(
+    job: Job, manifest: Manifest, files: dict[str, FileInfo]
+) -> tuple[Literal["unchanged", "rebuilt", "extended"], Manifest]:
+    check_same_job(job, manifest)
+    groups = {group.name: group for group in manifest.groups}
+    stored = recheck.Stored(groups, set(manifest.meshes), manifest.format_version)
+    plans = job.share_of(_stored_plans(job, manifest))
     missing = missing_files(manifest.files(), files)
     digests = {file.path: file.sha256 for file in missing}
+    # Rebuilding an index checks its group.
     _check_same_data(
-        job,
-        [(g, plan) for g, plan in plans if g.index.path not in digests],
-        files[MANIFEST],
-        manifest.format_version,
+        job, manifest, stored, [p for p in plans if groups[p.name].index.path not in digests]
     )
     lost_mesh = any(mesh.path in digests for mesh in manifest.meshes)
     damaged = [
         plan
-        for group, plan in plans
-        if lost_mesh or any(file.path in digests for file in (*group.shards, group.index))
+        for plan in plans
+        if lost_mesh
+        or any(f.path in digests for f in (*groups[plan.name].shards, groups[plan.name].index))
     ]
-    if damaged or any(path.startswith(f"{UNFINISHED}/") for path in files):
+    skipped = _skipped(job, manifest)
+    mended = {n for plan in job.share_of(job.plans) for n in recheck.mended(job, plan, skipped)}
+    is_alone = job.options.part_numbers[1] == 1
+
+    if damaged or mended or any(path.startswith(f"{UNFINISHED}/") for path in files):
         with job.locked():
-            strays = files.keys() - {file.path for file in manifest.files()}
-            job.ledger.remove_leftovers(strays, {plan.name for plan in damaged})
+            if read_manifest(job.store).checksum != manifest.checksum:
+                raise BusyError(f"Another job has just changed {job.store.url}. Run this again.")
+            strays = files.keys() - {MANIFEST, *(file.path for file in manifest.files())}
+            only_in = None if is_alone and not mended else {plan.name for plan in damaged}
+            job.ledger.remove_leftovers(strays, only_in)
             job.store.check_room(sum(file.size for file in missing))
             job.execute(
-                partial(
-                    _rebuild, job.source, job.store, job.options, digests, manifest.format_version
-                ),
-                damaged,
+                partial(_rebuild, job.source, job.store, job.options, stored, digests), damaged
             )
+            if is_alone and (lost := missing_files(manifest.files(), job.files())):
+                raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
+            if mended:
+                check_extendable(job, manifest, mended)
+                manifest = extend(job, manifest, mended)
             job.ledger.end()
-    if parts == 1 and (lost := missing_files(manifest.files(), job.files())):
-        raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
-    return bool(damaged)
+    return "extended" if mended else "rebuilt" if damaged else "unchanged", manifest
 
 
-def _plan_of(job: Job, group: GroupInfo) -> GroupPlan:
-    """The group as it was stored, which skipped or mended scenes cannot shift."""
-    plans = [job.plan_of_scene[info.name] for info in group.scenes]
-    scenes = tuple(
-        plan.scenes[plan.scene_names.index(info.name)]
-        for plan, info in zip(plans, group.scenes, strict=True)
-    )
-    size = sum(shard.size for shard in group.shards)
-    return dataclasses.replace(plans[0], name=group.name, scenes=scenes, estimated_bytes=size)
+def _stored_plans(job: Job, manifest: Manifest) -> list[GroupPlan]:
+    """The groups as they were stored, which skipped or mended scenes cannot shift."""
+    scenes = {scene.name: scene for plan in job.plans for scene in plan.scenes}
+    plans = []
+    for group in manifest.groups:
+        plan = job.plan_of_scene[group.scenes[0].name]
+        if manifest.format_version == 1:  # it left out the arrays that a scene did not name
+            held = {"caption", *(field_of(column.name) for column in group.columns)}
+            plan = replace(plan, wanted=tuple(field for field in plan.wanted if field in held))
+        frames = [info.frames for info in group.scenes]
+        per_frame = sum(shard.size for shard in group.shards) // sum(frames)
+        plans.append(
+            replace(
+                plan,
+                name=group.name,
+                scenes=tuple(scenes[info.name] for info in group.scenes),
+                estimates=tuple(count * per_frame for count in frames),
+            )
+        )
+    return plans
 
 
-def _check_same_job(job: Job, manifest: Manifest) -> None:
-    converted = {n: split for n, split in job.identity.scenes.items() if n not in manifest.skipped}
+def _skipped(job: Job, manifest: Manifest) -> set[str]:
+    """Those of the job's scenes that the dataset left out as bad."""
+    stored = {scene.name for group in manifest.groups for scene in group.scenes}
+    return {
+        name
+        for name in job.plan_of_scene.keys() - stored
+        if name in manifest.skipped or stand_in_for(name) in manifest.skipped
+    }
+
+
+def check_same_job(job: Job, manifest: Manifest) -> None:
+    skipped = _skipped(job, manifest)
+    converted = {n: split for n, split in job.identity.scenes.items() if n not in skipped}
     now = msgspec.structs.replace(job.identity, scenes=converted)
     if differences := Identity.of(manifest).differences(now):
         raise refusal(job.store, "another dataset", "; ".join(differences))
@@ -87,44 +122,49 @@ def _check_same_job(job: Job, manifest: Manifest) -> None:
             if not set(fields) - {"caption", *job.source.kinds} <= stored <= set(plan.wanted):
                 reason = f"the fields of {scene.name} were {scene.fields}, now {fields}"
                 raise refusal(job.store, "another dataset", reason)
+    if manifest.format_version > 1:
+        stored_fields(job, manifest.groups)
 
 
 def _check_same_data(
-    job: Job, plans: list[tuple[GroupInfo, GroupPlan]], manifest: FileInfo, version: int
+    job: Job, manifest: Manifest, stored: recheck.Stored, plans: Sequence[GroupPlan]
 ) -> None:
-    """The manifest holds no file times, so compare the scenes that are newer than it, or one."""
-    scenes = [scene for _, plan in plans for scene in plan.scenes]
-    written = manifest.modified or math.inf
-    suspects = {s.name for s in scenes if any((file.modified or 0) > written for file in s.files)}
-    if scenes and not suspects:
-        suspects = {min(scenes, key=lambda scene: sum(file.size for file in scene.files)).name}
-    with start_workers(job.options.threads) as workers:
-        for group, plan in plans:
-            if suspects.intersection(plan.scene_names):
-                check_unchanged(job, plan, workers, group, suspects, version)
+    proven = proven_stamps(manifest)
+    suspects = {n for plan in plans for n in plan.scene_names if job.stamps[n] not in proven}
+    recheck.check_unchanged(job, plans, suspects, stored)
+    keep_stamps(manifest, (job.stamps[name] for name in suspects))
+    if (job.source.credit, extras_of(job.source)) != (manifest.credit, manifest.extras):
+        raise refusal(job.store, "other data", "the source's credit or extras have changed")
 
 
 def _rebuild(
     source: Source,
     store: Store,
     options: Options,
+    stored: recheck.Stored,
     digests: dict[str, str],
-    version: int,
     plan: GroupPlan,
     workers: Workers,
 ) -> None:
     @contextmanager
     def create(path: str) -> Iterator[Any]:
         """Write only the missing files, and only with their old bytes."""
-        with store.create(path) if path in digests else discard() as file:
+        with store.create(path) if path in digests else recheck.discard() as file:
             hashing = _Hashing(file)
             yield hashing
             if path in digests and hashing.digest.hexdigest() != digests[path]:
                 reason = f"the source, or a library, no longer gives the bytes of {path}"
                 raise refusal(store, "other data", reason)
 
-    encode = version1.encode_index if version == 1 else encode_index
-    GroupConverter(source, plan, options, workers, create, encode).run()
+    encode = version1.encode_index if stored.version == 1 else encode_index
+    result = GroupConverter(source, plan, options, workers, create, encode).run()
+    found = {scene.name: scene for scene in result.info.scenes} if result.info else {}
+    for was in stored.groups[plan.name].scenes:
+        if difference := result.bad.get(was.name) or recheck.scene_difference(found[was.name], was):
+            raise recheck.changed(store, was.name, difference, stored.version)
+    for mesh in result.meshes:
+        if mesh not in stored.meshes:
+            raise refusal(store, "other data", f"the mesh {mesh.name} has changed in the source")
     store.flush()
 
 

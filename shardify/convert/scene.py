@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from shardify.common.arrays import Size
 from shardify.common.limits import MAX_FRAMES
+from shardify.convert.details import check_details, copied_details
 from shardify.convert.encode import Encoder, Sample
 from shardify.convert.runs import with_runs_encoded
 from shardify.convert.snapshot import snapshot
@@ -19,10 +20,12 @@ from shardify.format.manifest import SceneInfo
 from shardify.format.notes import SceneNotes
 from shardify.sources import BadSceneError, Scene
 from shardify.sources.base import LazyFrame, SceneDetails, reading
+from shardify.sources.blame import blame
 from shardify.sources.workspace import Workspace
 
 Take = Callable[[str, Sample], object]
 """Is given each sample with its key."""
+_NO_DETAILS = SceneDetails()
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ class SceneReader:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
-        except OSError as error:  # from a source that opens its own files
-            raise BadSceneError(str(error)) from None
+        except OSError as error:
+            raise blame(error, scene.name) from error
         finally:
             for future in pending:
                 future.cancel()
@@ -68,16 +71,13 @@ class SceneReader:
         self, scene: Scene, tally: "_Tally", pending: Iterable[Future[Sample]]
     ) -> Iterable[LazyFrame]:
         try:
-            items = scene.frames(self._workspace)
-            if not isinstance(items, Iterable):
-                raise BadSceneError(f"its `frames` gave {items!r}; it must yield its frames")
-            for item in items:
+            for item in scene.frames(self._workspace):
                 self._workspace.check_stop()
                 if isinstance(item, SceneDetails):
-                    tally.details = item
+                    tally.describe(item)
                 else:
                     yield snapshot(item)
-        except BadSceneError:
+        except (BadSceneError, OSError):
             for future in pending:  # report the earliest fault, however far the reading ran ahead
                 future.result()
             raise
@@ -88,11 +88,16 @@ class _Tally:
 
     def __init__(self) -> None:
         self.frames = 0
-        self.details = SceneDetails()
+        self.details = _NO_DETAILS
         self._first: Sample | None = None
         self._columns: dict[str, Column] = {}
         self._frames_with: Counter[str] = Counter()
         self._field_sizes: dict[str, Size] = {}
+
+    def describe(self, details: SceneDetails) -> None:
+        if self.details is not _NO_DETAILS:
+            raise BadSceneError("it gave SceneDetails twice; put all its details in one")
+        self.details = copied_details(details)
 
     def add(self, sample: Sample) -> None:
         if self.frames == MAX_FRAMES:
@@ -130,7 +135,7 @@ class _Tally:
             original_size=self._first.original_size,
             fields=tuple(f for f in wanted if f in found and f not in details.lacks),
             sequence=scene.sequence,
-            bound_frames=None if bound is None else f"{sum(1 << frame for frame in bound):x}",
+            bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
             field_sizes={n: own for n, own in self._field_sizes.items() if own != size},
         )
         return ConvertedScene(info, columns, details.notes)
@@ -138,6 +143,7 @@ class _Tally:
     def _check(
         self, scene: Scene, wanted: Collection[str], found: set[str], columns: dict[str, Column]
     ) -> None:
+        check_details(self.details, self.frames)
         for field in scene.fields:
             if field in wanted and field not in found and field not in self.details.lacks:
                 raise BadSceneError(f"its `fields` name {field}, but it gave none")

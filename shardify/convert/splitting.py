@@ -1,34 +1,116 @@
 """Which split each scene goes to."""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from shardify.common.errors import SettingError
 from shardify.common.settings import parse_settings
 from shardify.convert.options import Options
-from shardify.sources import Scene
-from shardify.sources.splits import split_by_digest, split_by_rank
+from shardify.sources import Scene, Source, SourceError
+from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank
+
+log = logging.getLogger("shardify")
 
 
-def assign_splits(scenes: Sequence[Scene], options: Options) -> list[str]:
-    ids = [scene.split_id or scene.name for scene in scenes]
+class Splits(NamedTuple):
+    of_scenes: list[str]
+    expected: Collection[str]
+    """Those that should not come out empty."""
+
+
+def assign_splits(source: Source, scenes: Sequence[Scene], options: Options) -> Splits:
+    """The views of a sequence stay together, unless the source itself names a split for each."""
+    ids = _one_for_each_sequence(scenes, [scene.split_id for scene in scenes], "`split_id`")
+    named = {scene.sequence: scene.split for scene in scenes if scene.sequence and scene.split}
+    splits = _assign(
+        source,
+        scenes,
+        [id_ or scene.sequence or scene.name for scene, id_ in zip(scenes, ids, strict=True)],
+        [scene.split or named.get(scene.sequence or "") for scene in scenes],
+        options,
+    )
+    if options.split is not None:
+        _one_for_each_sequence(scenes, splits.of_scenes, f"split in {options.split}")
+    return splits
+
+
+def former_splits(source: Source, scenes: Sequence[Scene], options: Options) -> list[str]:
+    """As datasets of format version 1 were split, where it said nothing of views or variants."""
+    ids = [source.former_split_id(scene) for scene in scenes]
+    splits = _assign(source, scenes, ids, [scene.split for scene in scenes], options).of_scenes
+    first: dict[str, tuple[str, str]] = {}
+    for scene, split in zip(scenes, splits, strict=True):
+        kin = scene.split_id or scene.sequence or scene.name
+        name, other = first.setdefault(kin, (scene.name, split))
+        if other != split:
+            log.warning(
+                "This dataset keeps an earlier release's splits, with %s in %s and %s in %s, "
+                "though they show the same place. Convert to a new destination to mend that.",
+                *(name, other, scene.name, split),
+            )
+            break
+    return splits
+
+
+def report_empty(splits: Splits, filled: Collection[str], options: Options) -> None:
+    empty = [split for split in splits.expected if split not in filled]
+    if empty and options.only_split is None:
+        log.warning(
+            "No scene is in %s. To fill every split, convert more scenes, or choose with --split "
+            "or --split-seed.",
+            " or ".join(empty),
+        )
+
+
+def _assign(
+    source: Source,
+    scenes: Sequence[Scene],
+    ids: Sequence[str],
+    own: Sequence[str | None],
+    options: Options,
+) -> Splits:
     if options.split is None:
-        splits = [
-            scene.split or split_by_digest(id_, options.split_seed)
-            for scene, id_ in zip(scenes, ids, strict=True)
-        ]
+        pairs = zip(own, ids, strict=True)
+        splits = Splits(
+            [split or split_by_digest(id_, options.split_seed) for split, id_ in pairs],
+            source.expected_splits if all(own) else SPLIT_NAMES,
+        )
     elif isinstance(options.split, str) and not re.fullmatch(r"[-\d.,\s]+", options.split):
         splits = _from_file(options.split, scenes, ids)
     else:
-        by_id = split_by_rank(ids, _ratios(options.split), options.split_seed)
-        splits = [by_id[id_] for id_ in ids]
-    for split in set(splits):
+        ratios = _ratios(options.split)
+        by_id = split_by_rank(ids, ratios, options.split_seed)
+        asked_for = [name for name, ratio in zip(SPLIT_NAMES, ratios, strict=False) if ratio]
+        splits = Splits([by_id[id_] for id_ in ids], asked_for)
+    for split in set(splits.of_scenes):
         if not re.fullmatch(r"\w+", split, re.ASCII) or split == "meshes":
             raise SettingError(f"{split!r} cannot name a split. Use letters, digits and `_`.")
     return splits
+
+
+def _one_for_each_sequence(
+    scenes: Sequence[Scene], values: Sequence[str | None], what: str
+) -> list[str | None]:
+    """Each scene's value, or else that of another view. Views that disagree are refused."""
+    first: dict[str, tuple[str, str]] = {}
+    for scene, value in zip(scenes, values, strict=True):
+        if scene.sequence and value:
+            name, other = first.setdefault(scene.sequence, (scene.name, value))
+            if other != value:
+                raise SourceError(
+                    f"{name} and {scene.name} are views of {scene.sequence}, but differ in their "
+                    f"{what}: {other} and {value}. Give them the same, so that no held-out "
+                    "sequence is trained on."
+                )
+    return [
+        first[scene.sequence][1] if scene.sequence in first else value
+        for scene, value in zip(scenes, values, strict=True)
+    ]
 
 
 def _ratios(split: str | tuple[float, ...]) -> list[float]:
@@ -44,7 +126,7 @@ def _ratios(split: str | tuple[float, ...]) -> list[float]:
     return ratios
 
 
-def _from_file(path: str, scenes: Sequence[Scene], ids: Sequence[str]) -> list[str]:
+def _from_file(path: str, scenes: Sequence[Scene], ids: Sequence[str]) -> Splits:
     try:
         content = json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:
@@ -53,12 +135,17 @@ def _from_file(path: str, scenes: Sequence[Scene], ids: Sequence[str]) -> list[s
             'It should hold {"train": [ids], "val": [ids], "test": [ids]}.'
         ) from None
     listed: dict[str, set[str]] = {}
-    for split, names in parse_settings(content, dict[str, list[str]], path).items():
+    lists = parse_settings(content, dict[str, list[str]], path)
+    for split, names in lists.items():
         for name in names:
             listed.setdefault(name.strip(), set()).add(split)
     splits = []
     for scene, id_ in zip(scenes, ids, strict=True):
-        found = listed.get(id_, set()) | listed.get(scene.name, set())
+        found = {
+            split
+            for name in (id_, scene.name, scene.sequence, scene.bundle)
+            for split in listed.get(name or "", ())
+        }
         if not found:
             raise SettingError(
                 f"{path} does not list {id_}. Add it, or leave it out with --scenes."
@@ -66,4 +153,4 @@ def _from_file(path: str, scenes: Sequence[Scene], ids: Sequence[str]) -> list[s
         if len(found) > 1:
             raise SettingError(f"{path} lists {id_} under {' and '.join(sorted(found))}. Keep one.")
         splits.append(found.pop())
-    return splits
+    return Splits(splits, [split for split, names in lists.items() if names])

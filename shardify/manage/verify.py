@@ -15,6 +15,7 @@ from shardify.format.decoder import Decoder, Decoders
 from shardify.format.index import Span, checksum
 from shardify.format.manifest import GroupInfo, StoredFile
 from shardify.manage.stream import CheckedStream, for_each_file
+from shardify.sources.tars import Member, tar_members
 from shardify.storage import Location
 from shardify.storage.retry import retrying
 
@@ -69,19 +70,17 @@ def _check_members(
     place, name = dataset.store.locate(group.shards[shard].path), "its first member"
     decoders = Decoders()
     try:
-        with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
-            for name, span, scene, column, frames in _expected(dataset, group, shard):
-                member = archive.next()
-                found = member and (member.name, member.offset_data, member.size)
-                if found != (name, span.offset, span.size):
-                    raise ValueError("the tar is cut short, or disagrees with the index")
-                data = stream.read(span.size)
-                if checksum(data) != span.checksum:
-                    raise ValueError("it is cut short, or fails its checksum")
-                if deep:
-                    _decode(decoders.get(scene, column), memoryview(data), scene, frames)
-            if archive.next():
-                raise ValueError("more members follow than the index has")
+        members = tar_members(stream)
+        for name, span, scene, column, frames in _expected(dataset, group, shard):
+            if next(members, None) != Member(name, span.offset, span.size, is_plain=True):
+                raise ValueError("the tar is cut short, or disagrees with the index")
+            data = stream.read(span.size)
+            if checksum(data) != span.checksum:
+                raise ValueError("it is cut short, or fails its checksum")
+            if deep:
+                _decode(decoders.get(scene, column), memoryview(data), scene, frames)
+        if next(members, None):
+            raise ValueError("more members follow than the index has")
     except SettingError:
         raise
     except (ValueError, tarfile.TarError) as error:

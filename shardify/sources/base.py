@@ -15,14 +15,21 @@ from shardify.common.errors import SettingError, ShardifyError
 from shardify.format import Conventions, Credit
 from shardify.format.notes import SceneNotes
 from shardify.kinds import Kind
+from shardify.sources.versions import joint_version, with_versions
 from shardify.storage import FileInfo, Store
 
 if TYPE_CHECKING:
     from shardify.sources.workspace import Workspace
 
 
+USUAL_FRAMES, USUAL_SIZE = 240, (720, 1280)
 UNLISTED = "/*"
 """Ends the name of a bad scene that stands for all those in a file that cannot be listed."""
+
+
+def stand_in_for(name: str) -> str:
+    """The name under which the scene is known while its file cannot be listed."""
+    return name.rpartition("/")[0] + UNLISTED
 
 
 class SourceError(ShardifyError):
@@ -99,12 +106,12 @@ class Scene:
     split: str | None = None
     """The source's own; without one, a hash of `split_id` decides."""
     split_id: str | None = None
-    """Scenes that share it share a split. By default, the name."""
-    expected_frames: float = 240
-    expected_size: tuple[int, int] = (720, 1280)
+    """Scenes that share it share a split. By default, the sequence, or else the name."""
+    expected_frames: float | None = None
+    expected_size: tuple[int, int] | None = None
     """With `expected_frames`, this only sizes the groups and the estimates."""
     files: Sequence[FileInfo] = ()
-    """What it is read from, so that a resumed job notices a change."""
+    """In a `Release`: all that it is made from, labels too. They are its fingerprint."""
     scratch_bytes: int = 0
     bundle: str | None = None
     """Scenes that are cheap only when read together; they stay in one group."""
@@ -146,10 +153,23 @@ class Source(ABC):
     """Its own fields, each with a kind's name, or with a kind that has units of its own."""
     remote: bool = False
     """Whether bytes may be damaged on their way, so that a bad scene deserves a second try."""
+    expected_splits: tuple[str, ...] = ()
+    """Those that its scenes' own `split` should fill, so that an empty one is reported."""
 
     @abstractmethod
     def scenes(self, request: Request) -> Iterable[Scene]:
         """List the scenes, reading as little as possible."""
+
+    def fingerprint(self, scene: Scene) -> str | None:
+        """Text that changes whenever anything does that the scene is made from.
+
+        Without one, a rerun reads the scene again to see whether it has changed.
+        """
+        return None
+
+    def former_split_id(self, scene: Scene) -> str:
+        """What the scene was split by in datasets of format version 1."""
+        return scene.split_id or scene.name
 
     def extras(self) -> dict[str, Any]:
         """JSON values for the manifest."""
@@ -173,8 +193,11 @@ class Release(Source):
 
     def __init__(self, store: Store, files: Sequence[FileInfo]) -> None:
         self.store = store
-        self.files = files
+        self.files = with_versions(store, files)
         self.remote = store.remote
+
+    def fingerprint(self, scene: Scene) -> str | None:
+        return joint_version(scene.files) if scene.files else None
 
     @classmethod
     @abstractmethod

@@ -1,6 +1,7 @@
 """Files by name, the same whether they lie in a folder or in an archive of any member order."""
 
 import csv
+import gzip
 import io
 import json
 import os
@@ -9,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import PurePosixPath
-from typing import IO, Any, BinaryIO, TypeVar
+from typing import IO, Any, BinaryIO, NoReturn, TypeVar
 
 import msgspec
 
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError, reading
+from shardify.sources.tars import Member, tar_members
 from shardify.sources.workspace import Workspace, open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader
@@ -89,12 +90,15 @@ def archive_entries(
     spool = resources.enter_context(workspace.scratch_file())
     buffer = memoryview(bytearray(CHUNK))
     entries: dict[str, Entry] = {}
-    for name, size, data in archive_members(store, file, workspace):
+    for (name, _, size, is_plain), data in archive_members(store, file, workspace):
         if not keep(name):
             continue
         place = f"{file.path}: {name}"
         if name in entries:
             raise BadSceneError(f"{place} is there twice")
+        if not is_plain:  # of the scenes that share the archive, only one that opens it is bad
+            entries[name] = Entry(place, 0, partial(_refuse_link, place))
+            continue
         if size > max_bytes:
             raise BadSceneError(f"{place} claims {size:,} bytes; the limit is {max_bytes:,}")
         entries[name] = Entry(place, size, partial(_open_slice, spool, spool.tell(), size))
@@ -107,28 +111,25 @@ def archive_entries(
     return entries
 
 
+def _refuse_link(place: str) -> NoReturn:
+    raise BadSceneError(f"{place} is a link, not a plain file")
+
+
 def archive_members(
     store: Store, file: FileInfo, workspace: Workspace
-) -> Iterator[tuple[str, int, io.BufferedReader]]:
-    """Each file of a `.tar.gz` or `.tar.zst`: its name, its size, and the stream at its data."""
+) -> Iterator[tuple[Member, io.BufferedReader]]:
+    """Each file or link of a `.tar.gz` or `.tar.zst`, with the stream at its data."""
     with open_file(store, file) as packed, _unpacking(file):
         stream = _decompress(packed, file.path)
-        with tarfile.TarFile(fileobj=stream, encoding="utf-8") as archive:
-            while member := archive.next():
-                workspace.check_stop()
-                vars(archive)["members"].clear()  # it would remember millions
-                path = PurePosixPath(member.name)
-                if path.is_absolute() or ".." in path.parts:
-                    raise BadSceneError(f"{file.path}: {member.name} points outside the archive")
-                if member.isdir() or is_clutter(str(path)):
-                    continue
-                if not member.isreg() or member.issparse():
-                    raise BadSceneError(f"{file.path}: {member.name} is a link, not a plain file")
-                yield str(path), member.size, stream
-        # tarfile stops silently at a cut or a damaged header, and the checksum comes last.
-        if not (rest := stream.read(CHUNK)):
-            raise EOFError("it has no end marker")
-        for chunk in chain([rest], iter(partial(stream.read, CHUNK), b"")):
+        for member in tar_members(stream):
+            workspace.check_stop()
+            path = PurePosixPath(member.name)
+            if path.is_absolute() or ".." in path.parts:
+                raise BadSceneError(f"{file.path}: {member.name} points outside the archive")
+            if not is_clutter(str(path)):
+                yield member._replace(name=str(path)), stream
+        # A wiped header looks like the end, and the checksum comes last.
+        for chunk in iter(partial(stream.read, CHUNK), b""):
             if chunk.strip(b"\0"):
                 raise tarfile.ReadError("a member's header is corrupt")
 
@@ -149,10 +150,12 @@ def _unpacking(file: FileInfo) -> Iterator[None]:
     import zstandard
     from isal.igzip_lib import IsalError
 
-    faults: Any = tarfile.TarError, EOFError, OSError, IsalError, zstandard.ZstdError
+    faults: Any = tarfile.TarError, EOFError, gzip.BadGzipFile, IsalError, zstandard.ZstdError
     try:
         yield
     except faults as error:
+        if "not enough memory" in str(error):  # zstandard has one class for all its errors
+            raise MemoryError(f"Cannot unpack {file.path}: {error}") from None
         raise BadSceneError(f"{file.path} is cut short or corrupt ({error})") from None
 
 

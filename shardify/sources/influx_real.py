@@ -1,5 +1,6 @@
 """InFlux-Real: real videos with per-frame intrinsics, in any of the three published layouts."""
 
+import hashlib
 import logging
 import math
 import statistics
@@ -132,12 +133,15 @@ class InfluxReal(Release):
                     raise BadSceneError(
                         f"{place} is missing, or has no ground truth for this video"
                     )
-                frames = partial(_frames, video, _table(truth or {}, count.frame_count))
+                table = _table(truth or {}, count.frame_count)
                 if request.selects(name) and request.only_split in (None, count.split):
                     sizes.append(video_size(video))
             except BadSceneError as error:
                 return Scene.bad(name, error, **listed)
-            return Scene(name, frames, **listed)
+            # Its own rows, so that a correction to one video casts no doubt on the others.
+            rows = FileInfo(name, table.nbytes, version=hashlib.sha256(table.tobytes()).hexdigest())
+            listed["files"].append(rows)
+            return Scene(name, partial(_frames, video, table), **listed)
 
         sizes: list[tuple[int, int]] = []
         with ThreadPoolExecutor(16) as pool:  # a remote video's header takes a few round trips

@@ -20,6 +20,7 @@ from shardify.common.arrays import Array
 from shardify.format import Conventions, Credit
 from shardify.format.fields import BASE_FIELDS
 from shardify.sources.base import (
+    USUAL_SIZE,
     BadSceneError,
     Camera,
     Frame,
@@ -31,7 +32,7 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.files import Entry, archive_entries, folder_entries, stored_entry
-from shardify.sources.splits import DEFAULT_RATIOS, split_by_rank
+from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_rank
 from shardify.sources.video import counted, ffv1_frames
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
@@ -83,6 +84,7 @@ class InfluxSynth(Release):
         INFLUX_PP_CITATION,
     )
     conventions = Conventions(normal_axes="right-up-backward")
+    expected_splits = SPLIT_NAMES
 
     looks_for = "Image.tar.gz and camview.tar.gz, or their extracted folders"
 
@@ -112,6 +114,7 @@ class InfluxSynth(Release):
                 split=splits.get(id_),
                 split_id=id_,
                 expected_frames=expected_frames,
+                expected_size=USUAL_SIZE,
                 files=files,
                 scratch_bytes=sum(int(1.5 * f.size) for f in files if _is_archive(f.path)),
             )

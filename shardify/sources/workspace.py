@@ -105,10 +105,6 @@ def open_file(store: Store, file: FileInfo) -> BinaryIO:
         stream = store.open(file.path)
     except MissingFileError:
         raise BadSceneError(f"{file.path} is a broken link, or has been removed") from None
-    except StorageError as error:
-        if isinstance(error.__cause__, PermissionError):
-            raise BadSceneError(f"{file.path} may not be read") from None
-        raise
     if file.size < 1024:
         if stream.read(len(LFS_POINTER)) == LFS_POINTER:
             stream.close()

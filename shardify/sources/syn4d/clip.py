@@ -48,6 +48,12 @@ def is_telltale(member: str) -> bool:
     )
 
 
+def owner(path: str) -> str:
+    """The clip that a file belongs to; nothing for one that all share."""
+    match = _OWN_FILE.fullmatch(path)
+    return match["clip"] if match else ""
+
+
 def is_needed(path: str, clips: Collection[str], fields: Collection[str]) -> bool:
     if match := _OWN_FILE.fullmatch(path):
         return match["clip"] in clips and not _FIELDS_OF_KIND.get(
@@ -239,11 +245,14 @@ class Clip:
         return SceneNotes(tuple(parts), self._captions(), extras), table
 
     def _captions(self) -> tuple[tuple[int, int, str], ...]:
-        if not self.captions:
+        if not (entry := self.captions):
             return ()
-        chunks = read_json(self.captions, dict[str, dict[str, str]]).get(f"mp4/{self.name}.mp4", {})
+        by_video = self.workspace.shared(
+            "captions", entry.place, lambda _: read_json(entry, dict[str, dict[str, str]])
+        )
+        chunks = by_video.get(f"mp4/{self.name}.mp4", {})
         captions = []
-        with reading(self.captions.place):
+        with reading(entry.place):
             for span, text in chunks.items():
                 first, last = map(int, span.split("-"))
                 captions.append((first, last, text.rpartition("Prediction:")[2].strip()))

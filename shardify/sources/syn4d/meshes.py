@@ -15,7 +15,9 @@ from shardify.format.notes import SceneObject
 from shardify.sources.base import BadSceneError
 from shardify.sources.files import Entry, read_json
 from shardify.sources.syn4d.world import NEGATE_Y, SWAP_Y_Z, Actor, comment
+from shardify.sources.tars import tar_members
 from shardify.sources.workspace import Workspace
+from shardify.storage.ranges import RangeReader
 
 BODY, CLOTHING = "_00_body", "_00_clothing"
 CLOTHING_FOLDER = "b2_assetdata_download/clothing/npz"
@@ -107,20 +109,32 @@ class Cast:
 
     def _clothing(self, member: str) -> Mesh | None:
         listing = self._metadata.get(f"{CLOTHING_FOLDER}/archive_map.json")
-        for name, members in (read_json(listing, dict[str, list[str]]) if listing else {}).items():
+        if not listing:
+            return None
+        archives = self._workspace.shared(
+            "clothing", listing.place, lambda _: read_json(listing, dict[str, list[str]])
+        )
+        for name, members in archives.items():
             entry = self._metadata.get(f"{CLOTHING_FOLDER}/{name}.tar")
             if not entry or not any(f"/{listed}".endswith(f"/{member}") for listed in members):
                 continue
             try:
-                with entry.open() as file, tarfile.TarFile(fileobj=file) as archive:
-                    for found in archive:
-                        if found.isreg() and f"/{found.name}".endswith(f"/{member}"):
-                            data = archive.extractfile(found) or io.BytesIO()
-                            return _load(data, f"{entry.place}: {member}")
+                with entry.open() as file:
+                    for found in tar_members(file):
+                        if found.is_plain and f"/{found.name}".endswith(f"/{member}"):
+                            data = RangeReader(partial(_fill, file, found.offset), found.size)
+                            return _load(io.BufferedReader(data), f"{entry.place}: {member}")
             except tarfile.TarError as error:
                 raise BadSceneError(f"{entry.place} is cut short or corrupt ({error})") from None
             raise BadSceneError(f"{entry.place} is cut short: it lacks {member}")
         return None
+
+
+def _fill(archive: IO[bytes], start: int, offset: int, out: memoryview) -> None:
+    archive.seek(start + offset)
+    if len(data := archive.read(len(out))) != len(out):
+        raise EOFError("it is cut short")
+    out[:] = data
 
 
 def _load(file: IO[bytes], place: str) -> Mesh:

@@ -4,8 +4,9 @@ import importlib.util
 import os
 import posixpath
 import re
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,6 +17,7 @@ from shardify.common.errors import ShardifyError
 from shardify.format import Conventions, Credit
 from shardify.sources.base import (
     UNLISTED,
+    USUAL_SIZE,
     BadSceneError,
     LazyFrame,
     Release,
@@ -32,8 +34,10 @@ from shardify.sources.files import (
     folder_entries,
     is_clutter,
     read_csv,
+    stored_entry,
 )
-from shardify.sources.syn4d.clip import Clip, is_needed, is_telltale
+from shardify.sources.syn4d.clip import Clip, is_needed, is_telltale, owner
+from shardify.sources.versions import as_one_file, with_versions
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store, open_store
 
@@ -70,6 +74,9 @@ class Syn4D(Release):
         archives = [file for file in files if file.path.lower().endswith(ARCHIVE)]
         return next((f.path for f in archives[:ARCHIVES_PEEKED] if _starts_right(store, f)), None)
 
+    def former_split_id(self, scene: Scene) -> str:
+        return scene.name.partition("/")[0]
+
     def scenes(self, request: Request) -> Iterator[Scene]:
         if "depth" in request.fields and not importlib.util.find_spec("OpenEXR"):
             raise SourceError('Syn4D\'s depth needs OpenEXR. Run: pip install "shardify[syn4d]"')
@@ -80,10 +87,14 @@ class Syn4D(Release):
         for file in self.files:
             if match := CAMERAS.fullmatch(file.path):
                 extracted[match[1] or ""].add(match[2])
-        entries = cache(self._entries)
+        entries, mapped_clips = cache(self._entries), cache(self._mapped_clips)
 
         def beside(folder: str, relative: str) -> dict[str, Entry]:
             return entries(posixpath.normpath(posixpath.join(folder, relative)))
+
+        @cache
+        def meshes_beside(subset_folder: str) -> FileInfo:
+            return as_one_file("metadata", _files_of(beside(subset_folder, "../metadata").values()))
 
         subset_of_scene: dict[str, str] = {}
         for folder in sorted({*archives, *extracted}):
@@ -91,20 +102,23 @@ class Syn4D(Release):
             if not (request.selects(name) or request.may_select(f"{name}/", f"{subset}/{name}/")):
                 continue
             archive = archives.get(folder)  # beside its archive, a folder may be half extracted
-            inside = f"{folder}/".lstrip("/")
-            files = [archive] if archive else [f for f in self.files if f.path.startswith(inside)]
+            files = [archive] if archive else self._below(folder)
             found = beside(folder, f"../mp4/{name}").items()
             videos = {path[:-4]: entry for path, entry in found if path.lower().endswith(".mp4")}
             captions = beside(folder, "../caption").get(f"{name}_per_video_chunks.json")
             size = sum(file.size for file in files)
             fields = ("rgb", "camera", "depth", "tracks", "instance", *["caption"] * bool(captions))
-            common: dict[str, Any] = {"fields": fields, "split_id": name, "bundle": name}
+            common: dict[str, Any] = {
+                "fields": fields,
+                "split_id": name.partition("_")[0],  # `cave_group` and `cave_sim` share a set
+                "bundle": name,
+                "expected_size": USUAL_SIZE,
+            }
             try:
-                clips = (
-                    self._archived_clips(archive, name, set(videos))
-                    if archive
-                    else extracted[folder]
-                )
+                clips = extracted[folder]
+                if archive:
+                    mapped = mapped_clips(posixpath.dirname(archive.path))[name]
+                    clips = self._archived_clips(archive, mapped, set(videos))
             except BadSceneError as error:
                 yield Scene.bad(
                     name + UNLISTED, error, files=files, expected_frames=frames_in(size), **common
@@ -133,24 +147,34 @@ class Syn4D(Release):
                 metadata,
             )
             unpacked = 2 * size if archive and "depth" in request.fields else 0
+            shared = [as_one_file(folder, files)]
+            if metadata:
+                shared.append(meshes_beside(posixpath.normpath(posixpath.join(folder, ".."))))
+            if "caption" in request.fields:
+                shared += _files_of([captions])
             for clip in sorted(chosen or clips):
-                video = videos[clip].file if clip in videos else None
                 yield Scene(
                     f"{name}/{clip}",
                     partial(environment.read_clip, clip),
                     expected_frames=min(CLIP_WEIGHT, GROWTH * frames_in(size) / len(clips)),
-                    files=[f for f in (*files, video) if f and (archive or clip in f.path)],
+                    files=[*shared, *_files_of([videos.get(clip)])],
                     scratch_bytes=unpacked * len(chosen) // len(clips),
                     sequence=f"{name}/{clip.rpartition('_')[0] or clip}",
                     alias=f"{subset}/{name}/{clip}",
                     **common,
                 )
 
+    def _below(self, folder: str) -> Sequence[FileInfo]:
+        """The listing is sorted, and "0" is the character after "/"."""
+        if not folder:
+            return self.files
+        first, end = (bisect_left(self.files, folder + c, key=lambda f: f.path) for c in "/0")
+        return self.files[first:end]
+
     def _entries(self, folder: str) -> dict[str, Entry]:
         """The files below `folder`, which may lie above the folder that the user gave."""
         if not folder.startswith(".."):
-            below = [file for file in self.files if file.path.startswith(f"{folder}/")]
-            return folder_entries(self.store, below, folder)
+            return folder_entries(self.store, self._below(folder), folder)
         url, steps, folder = self.store.url, folder.count("../"), folder.replace("../", "")
         for root in (
             [url] if self.store.remote else [url, os.path.realpath(url)]
@@ -160,22 +184,25 @@ class Syn4D(Release):
             except ShardifyError:  # there is nothing above a bucket or a repository
                 continue
             if files := [file for file in above.list_files(folder) if not is_clutter(file.path)]:
-                return folder_entries(above, files, folder)
+                return folder_entries(above, with_versions(above, files), folder)
         return {}
 
-    def _archived_clips(self, archive: FileInfo, scene: str, videos: set[str]) -> set[str]:
+    def _mapped_clips(self, folder: str) -> dict[str, set[str]]:
+        """By scene, those that a subset's mapping file names."""
+        clips: dict[str, set[str]] = defaultdict(set)
+        path = posixpath.join(folder, MAPPING)
+        for file in self._below(folder):
+            if file.path == path:
+                for row in read_csv(stored_entry(self.store, file), ("scene", "sequence_name")):
+                    clips[row["scene"]].add(row["sequence_name"])
+        return clips
+
+    def _archived_clips(self, archive: FileInfo, mapped: set[str], videos: set[str]) -> set[str]:
         """The videos beside an archive name its clips. If some may be missing, look inside."""
-        path = posixpath.join(posixpath.dirname(archive.path), MAPPING)
-        mappings = folder_entries(
-            self.store, [f for f in self.files if f.path == path], ""
-        ).values()
-        rows = (
-            row for mapping in mappings for row in read_csv(mapping, ("scene", "sequence_name"))
-        )
-        if videos and all(row["sequence_name"] in videos for row in rows if row["scene"] == scene):
+        if videos and mapped <= videos:
             return videos
         members = archive_members(self.store, archive, Workspace(lambda *_: None))
-        clips = {match[2] for name, *_ in members if (match := CAMERAS.fullmatch(name))}
+        clips = {match[2] for member, _ in members if (match := CAMERAS.fullmatch(member.name))}
         if not clips:
             raise BadSceneError(
                 f"{archive.path} has no ground_truth/meta_exr_csv, so it is not Syn4D"
@@ -183,10 +210,14 @@ class Syn4D(Release):
         return clips
 
 
+def _files_of(entries: Iterable[Entry | None]) -> list[FileInfo]:
+    return [entry.file for entry in entries if entry and entry.file]
+
+
 def _starts_right(store: Store, archive: FileInfo) -> bool:
     with suppress(BadSceneError):
         members = archive_members(store, archive, Workspace(lambda *_: None))
-        return any(is_telltale(name) for name, *_ in islice(members, MEMBERS_PEEKED))
+        return any(is_telltale(member.name) for member, _ in islice(members, MEMBERS_PEEKED))
     return False
 
 
@@ -208,11 +239,18 @@ class _Environment:
     metadata: dict[str, Entry]
 
     def read_clip(self, clip: str, workspace: Workspace) -> Iterator[LazyFrame | SceneDetails]:
-        files = workspace.shared("files", self.folder, partial(self._unpack, workspace))
+        by_owner = workspace.shared("files", self.folder, partial(self._by_owner, workspace))
+        files = by_owner[""] | by_owner[clip]
         if clip in self.videos:
             files.setdefault(f"mp4/{clip}.mp4", self.videos[clip])
         captions = self.captions if "caption" in self.fields else None
         return Clip(self.name, clip, files, self.metadata, captions, self.fields, workspace).read()
+
+    def _by_owner(self, workspace: Workspace, resources: ExitStack) -> dict[str, dict[str, Entry]]:
+        files: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for path, entry in self._unpack(workspace, resources).items():
+            files[owner(path)][path] = entry
+        return files
 
     def _unpack(self, workspace: Workspace, resources: ExitStack) -> dict[str, Entry]:
         if not self.archive:

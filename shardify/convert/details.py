@@ -1,0 +1,36 @@
+"""What a source says about a scene as a whole, checked against its frames."""
+
+from dataclasses import replace
+
+import msgspec
+
+from shardify.common.settings import plain
+from shardify.format.notes import SceneNotes
+from shardify.sources import BadSceneError
+from shardify.sources.base import SceneDetails
+
+
+def copied_details(given: SceneDetails) -> SceneDetails:
+    """In plain types, as a reader of the index will need them."""
+    try:
+        return replace(
+            given,
+            lacks=msgspec.convert(plain(given.lacks), tuple[str, ...]),
+            bound_frames=msgspec.convert(plain(given.bound_frames), tuple[int, ...] | None),
+            notes=msgspec.msgpack.decode(
+                msgspec.msgpack.encode(plain(given.notes)), type=SceneNotes | None
+            ),
+        )
+    except (msgspec.ValidationError, TypeError, OverflowError) as error:
+        raise BadSceneError(f"its SceneDetails are malformed: {error}") from None
+
+
+def check_details(details: SceneDetails, frames: int) -> None:
+    for frame in details.bound_frames or ():
+        if not 0 <= frame < frames:
+            raise BadSceneError(f"its `bound_frames` name frame {frame}, but it has {frames}")
+    for first, last, _ in details.notes.captions if details.notes else ():
+        if not 0 <= first <= last:
+            raise BadSceneError(f"it has a caption for the frames {first} to {last}")
+    if lacked := {"rgb", "camera"}.intersection(details.lacks):
+        raise BadSceneError(f"its `lacks` name {min(lacked)}, which every scene has")

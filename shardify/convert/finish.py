@@ -1,0 +1,81 @@
+"""From finished groups to a manifest, and what is said at the end."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from shardify.convert.arguments import extras_of
+from shardify.convert.group import GroupResult
+from shardify.convert.job import Job
+from shardify.convert.receipts import keep_stamps
+from shardify.format import Manifest
+from shardify.format.dataset import read_manifest
+from shardify.format.manifest import FORMAT_VERSION, MANIFEST, GroupInfo, encode_manifest
+from shardify.format.schema import Schema
+from shardify.manage.publish import seal
+from shardify.sources import SourceError
+
+log = logging.getLogger("shardify")
+
+
+def write_manifest(
+    job: Job, results: Sequence[GroupResult], skipped: dict[str, str], base: Manifest | None = None
+) -> Manifest:
+    """The `results` follow the groups of `base`. All their scenes must have been checked."""
+    groups = (*(base.groups if base else ()), *(r.info for r in results if r.info))
+    meshes = {m.name: m for holder in (base, *results) if holder for m in holder.meshes}
+    fields = stored_fields(job, groups)
+    Schema(groups)  # refuses a field whose shape differs from group to group
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        source=job.source.name,
+        credit=job.source.credit,
+        encoding=job.options.encoding,
+        shard_size=job.options.shard_bytes,
+        fields=fields,
+        splits=dict(Counter(group.split for group in groups for _ in group.scenes)),
+        groups=groups,
+        meshes=tuple(meshes[name] for name in sorted(meshes)),
+        skipped=dict(sorted(skipped.items())),
+        extras=extras_of(job.source),
+    )
+    job.ledger.remove_leftovers(
+        job.files().keys() - {MANIFEST, *(f.path for f in manifest.files())}
+    )
+    seal(job.store, encode_manifest(manifest))
+    manifest = read_manifest(job.store)
+    keep_stamps(manifest, (job.stamps[scene.name] for group in groups for scene in group.scenes))
+    _report_gaps(results)
+    return manifest
+
+
+def stored_fields(job: Job, groups: Collection[GroupInfo]) -> tuple[str, ...]:
+    """They must include all that `--fields` names."""
+    found = {field for group in groups for scene in group.scenes for field in scene.fields}
+    present = tuple(field for field in job.identity.fields if field in found)
+    if job.options.fields is not None and present != job.identity.fields:
+        absent = ", ".join(field for field in job.identity.fields if field not in found)
+        raise SourceError(
+            f"--fields: none of the converted scenes has {absent}. Run again with --fields "
+            f"{','.join(present)}, which keeps the finished work; or make the source give it, and "
+            "convert to a new destination."
+        )
+    return present
+
+
+def bad_scenes(bad: dict[str, str], total: int) -> SourceError:
+    lines = "".join(f"\n  {name}: {cause}" for name, cause in sorted(bad.items()))
+    return SourceError(
+        f"{len(bad)} of {total} scenes cannot be converted, so no manifest was written:{lines}\n"
+        "Mend or download those files and run the same command again, which keeps the finished "
+        "work; or add --skip-bad to go on without them."
+    )
+
+
+def _report_gaps(results: Sequence[GroupResult]) -> None:
+    gaps: dict[str, set[str]] = {}
+    for result in results:
+        for kind, items in result.gaps.items():
+            gaps.setdefault(kind, set()).update(items)
+    for kind, names in gaps.items():
+        log.warning("%s: %d, such as %s.", kind, len(names), min(names))

@@ -1,0 +1,167 @@
+"""The scenes that a source lists and the options choose, each checked."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import Any
+
+from shardify.common.errors import SettingError
+from shardify.common.settings import parse_names, parse_settings
+from shardify.convert import closures
+from shardify.convert.arguments import takes_one_argument
+from shardify.convert.declare import possible_fields
+from shardify.convert.options import Options
+from shardify.sources import BadSceneError, Request, Scene, Source, SourceError
+from shardify.sources.base import UNLISTED
+from shardify.sources.workspace import Workspace
+
+
+def chosen_scenes(source: Source, options: Options) -> list[Scene]:
+    selection = _Selection(options.scenes)
+    request = Request(
+        options.wanted_fields(source),
+        options.split_seed,
+        None if options.split else options.only_split,
+        selection.selects,
+        selection.may_select,
+    )
+    listed = _listed(source, request)
+    scenes = [
+        s
+        for s in listed
+        if s.name.endswith(UNLISTED)
+        or selection.selects(s.name, s.split_id or s.name, s.alias or s.name, s.bundle or s.name)
+    ]
+    if not scenes:
+        hint = f"; scenes are named like {listed[0].name}" if listed else ""
+        raise SourceError(
+            f"No scene of the source matches --scenes {options.scenes}{hint}. Correct the pattern."
+            if options.scenes is not None
+            else f"The source holds no {source.name} scenes. Check the path and --source."
+        )
+    _check_names(scenes, possible_fields(source))
+    return sorted(scenes, key=lambda scene: (scene.bundle or scene.name, scene.name))
+
+
+class _Selection:
+    """`--scenes`, which may be a list of many thousands of plain names."""
+
+    def __init__(self, given: str | tuple[str, ...] | None) -> None:
+        globs = ("*",) if given is None else (given,) if isinstance(given, str) else given
+        self._names = frozenset(globs)
+        self._patterns = [glob for glob in globs if re.search(r"[*?[]", glob)]
+
+    def selects(self, *names: str) -> bool:
+        return not self._names.isdisjoint(names) or any(
+            fnmatchcase(name, pattern) for name in names for pattern in self._patterns
+        )
+
+    def may_select(self, *prefixes: str) -> bool:
+        beginnings = [glob[:end] for glob in self._patterns for end in range(len(glob) + 1)]
+        return any(name.startswith(prefixes) for name in self._names) or any(
+            fnmatchcase(prefix, start) for prefix in prefixes for start in beginnings
+        )
+
+
+def _listed(source: Source, request: Request) -> list[Scene]:
+    given = source.scenes(request)
+    if not isinstance(given, Iterable):
+        raise SourceError(
+            f"The source's `scenes` gave a {type(given).__name__}. It must yield its scenes."
+        )
+    noted = [(scene, closures.values(scene.frames)) for scene in map(_checked, given)]
+    scenes = [replace(s, frames=closures.as_it_was(s.frames, values)) for s, values in noted]
+    for before, last in pairwise(scenes[-2:]):
+        if closures.share_loop_variable(before.frames, last.frames, before.name, last.name):
+            raise SourceError(f"{before.name} would be read as {last.name}: {closures.LATE}.")
+    return [replace(scene, frames=_Rereadable(scene)) for scene in scenes]
+
+
+def _checked(scene: object) -> Scene:
+    if not isinstance(scene, Scene):
+        raise SourceError(f"The source's `scenes` gave {scene!r}. It must yield shardify.Scene.")
+    texts = scene.split, scene.split_id, scene.sequence, scene.bundle
+    if not all(
+        isinstance(text, str)
+        for text in (scene.name, scene.alias, *(t for t in texts if t is not None))
+    ):
+        raise SourceError(f"Scene {scene.name!r}: its name, split and sequence must be strings.")
+    if not takes_one_argument(scene.frames):
+        raise SourceError(
+            f"{scene.name}: `frames` must be a function that takes a workspace and yields the "
+            "frames, since it may be called more than once."
+        )
+    frames, size = scene.expected_frames, scene.expected_size
+    if frames is not None and not (isinstance(frames, numbers.Real) and math.isfinite(frames)):
+        raise SourceError(f"{scene.name}: `expected_frames` is {frames!r}. Give a number.")
+    try:
+        fields = tuple(parse_names(() if scene.fields is None else scene.fields))
+    except SettingError as error:
+        raise SourceError(f"{scene.name}: `fields`: {error}") from None
+    if size is not None:
+        size = parse_settings(size, tuple[int, int], f"{scene.name}: `expected_size`, its (H, W)")
+    return replace(
+        scene,
+        name=str(scene.name),  # NumPy's strings are a subclass that JSON does not take
+        split=scene.split and str(scene.split),
+        sequence=scene.sequence and str(scene.sequence),
+        fields=fields,
+        expected_frames=None if frames is None else float(frames),
+        expected_size=size,
+    )
+
+
+def _check_names(scenes: Iterable[Scene], possible: tuple[str, ...]) -> None:
+    seen: dict[str, Scene] = {}
+    for scene in scenes:
+        parts = scene.name.split("/")
+        if (
+            {"", ".", ".."} & set(parts)
+            or not scene.name.isprintable()
+            or parts[0].startswith("__")
+        ):
+            raise SourceError(f"{scene.name!r} cannot be the start of a sample's key. Rename it.")
+        if seen.setdefault(scene.name, scene) is not scene:
+            places = " and ".join(f.path for s in (seen[scene.name], scene) for f in s.files[:1])
+            raise SourceError(
+                f"Two scenes are named {scene.name} ({places or 'in this source'}). "
+                "Give a folder that holds only one of them, or rename one."
+            )
+        if unknown := [field for field in scene.fields if field not in possible]:
+            raise SourceError(
+                f"{scene.name} has the field {unknown[0]!r}. Declare it in the source's `kinds`, "
+                f"or use those of {', '.join(possible)}."
+            )
+
+
+class _Rereadable:
+    """A scene's `frames`. It stops the job if a second reading goes on where the first ended."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._name = scene.name
+        self._frames: Callable[[Workspace], Any] = scene.frames
+        self._most = 0
+
+    def __call__(self, workspace: Workspace) -> Iterator[Any]:
+        items = self._frames(workspace)
+        if not isinstance(items, Iterable):
+            raise BadSceneError(
+                f"its `frames` gave a {type(items).__name__}; it must yield its frames"
+            )
+        if isinstance(items, list | tuple) and any(
+            closures.are_twins(*pair) for pair in pairwise(items)
+        ):
+            raise SourceError(f"All frames of {self._name} would be its last: {closures.LATE}.")
+        count = 0
+        for count, item in enumerate(items, start=1):
+            self._most = max(self._most, count)
+            yield item
+        if count < self._most:
+            raise SourceError(
+                f"{self._name} gave {self._most} frames, and {count} when it was read again. Its "
+                "`frames` must start afresh at each call, so make the generator inside it."
+            )
