@@ -58,4 +58,6 @@ def takes_one_argument(function: Callable[..., object]) -> bool:
         inspect.signature(function).bind(None)
     except TypeError:
         return False
+    except ValueError:  # compiled code may not tell its signature
+        pass
     return True

@@ -10,6 +10,7 @@ from shardify.convert.ledger import DestinationError
 from shardify.convert.resume import convert_groups, results_of
 from shardify.format import Manifest
 from shardify.format.manifest import FORMAT_VERSION
+from shardify.manage.publish import CARD, dataset_card
 from shardify.sources.base import stand_in_for
 
 
@@ -40,4 +41,8 @@ def extend(job: Job, manifest: Manifest, names: Collection[str]) -> Manifest:
     replaced = {*names, *map(stand_in_for, names)}
     skipped = {name: cause for name, cause in manifest.skipped.items() if name not in replaced}
     skipped |= {name: cause for result in results for name, cause in result.bad.items()}
-    return write_manifest(job, results, skipped, manifest)
+    extended = write_manifest(job, results, skipped, manifest)
+    # A card names every group. One that its owner has written or edited is kept.
+    if job.store.is_hub and job.store.read(CARD) == dataset_card(manifest).encode():
+        job.store.write(CARD, dataset_card(extended).encode())
+    return extended

@@ -20,6 +20,7 @@ from shardify.sources.base import LazyFrame
 
 SMALL_BYTES = 2**16
 FEW_ITEMS = 64
+_UNCHANGING = (int, float, str, bytes)
 
 
 class _TooLargeError(Exception):
@@ -61,6 +62,8 @@ def _copied_cell(cell: CellType) -> CellType:
 
 def _copied(value: Any, limit: int | None) -> Any:
     """Without a `limit`, all that a frame holds; with one, the arrays that a call holds."""
+    if value is None or isinstance(value, _UNCHANGING):
+        return value
     if isinstance(value, Frame | Camera):
         fields = (field.name for field in dataclasses.fields(value) if field.init)
         return dataclasses.replace(value, **{n: _copied(getattr(value, n), limit) for n in fields})

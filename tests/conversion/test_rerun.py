@@ -27,9 +27,10 @@ from shardify.format.notes import SceneNotes
 from shardify.manage.verify import verify
 from shardify.sources import BadSceneError
 from shardify.sources.base import SceneDetails
-from shardify.storage import LocalStore
+from shardify.storage import LocalStore, open_store
 from tests.conversion.made_up import SIZE, Listed, camera, frame, outcome, scene
 from tests.helpers import DATA, FULL_SCENE, clips_of, copy_of, digests
+from tests.remote.conftest import hub  # noqa: F401
 
 REAL, SYNTH, SYN4D = (DATA / name / "release" for name in ("influx-real", "influx-synth", "syn4d"))
 CHANGED = "has changed in the source"
@@ -191,6 +192,16 @@ def test_only_scenes_with_new_fingerprints_are_read_and_only_once(tmp_path, read
     assert len(rerun()) == 3
 
 
+@pytest.mark.parametrize("release", [REAL, SYNTH, SYN4D])
+def test_unchanged_release_passes_the_full_comparison(tmp_path, read, monkeypatch, release):
+    outcome(release, tmp_path / "out")
+    converted = sorted(read)
+    read.clear()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    assert outcome(release, tmp_path / "out").status == "unchanged"
+    assert sorted(read) == converted
+
+
 def test_own_fingerprint_spares_the_reading(tmp_path, read):
     outcome(own(fingerprint=lambda _: "1"), tmp_path)
     outcome(own(fingerprint=lambda _: "1"), tmp_path)
@@ -325,6 +336,27 @@ def test_archive_that_could_not_be_listed_comes_back(tmp_path):
     (subset / "lab.tar.zst").write_bytes(whole)
     manifest = outcome(subset, tmp_path / "out", **options).manifest
     assert (manifest.skipped, sum(manifest.splits.values())) == ({}, 12)
+
+
+def test_on_the_hub(hub, tmp_path, read):  # noqa: F811
+    release, source, dest = copy_of(SYNTH, tmp_path), "hf://datasets/a/in", "hf://datasets/a/out"
+    path = release / "nature/nature_000000/Image.tar.gz"
+    whole = path.read_bytes()
+    path.write_bytes(whole[:3000])
+    hub.publish("a/in", release)
+    outcome(source, dest, fields="rgb", skip_bad=True)
+    path.write_bytes(whole)
+    hub.publish("a/in", release)
+    read.clear()
+
+    assert not outcome(source, dest, fields="rgb").manifest.skipped
+    assert set(read) == {"nature_000000"}
+    assert b"train/00001" in open_store(dest).read("README.md")
+    assert not verify(dest, progress=False)
+    path.write_bytes((release / "indoors/indoors_000000/Image.tar.gz").read_bytes())
+    hub.publish("a/in", release)
+    with pytest.raises(ShardifyError, match=f"nature_000000 {CHANGED}"):
+        outcome(source, dest, fields="rgb")
 
 
 # Parts
