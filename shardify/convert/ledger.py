@@ -140,8 +140,7 @@ class Ledger:
                 raise refusal(self.store, "another unfinished job", "; ".join(differences))
             content = msgspec.json.encode(msgspec.structs.replace(earlier, fields=identity.fields))
         if content != stored:
-            self.store.write(JOB, content)
-            self.store.flush()
+            self.store.write(JOB, content)  # it appears no later than the first shard
 
     def _only_drops_absent(self, earlier: Identity, now: Identity) -> bool:
         """Whether every scene has been read, and none had the fields that are no longer wanted."""

@@ -89,12 +89,12 @@ def _complete(job: Job, files: dict[str, FileInfo], manifest: Manifest | None) -
 
 
 def _work(job: Job) -> Outcome:
-    job.ledger.begin(job.identity, job.files())
     records = job.ledger.records()
     files = job.files()
     # The records go only after the manifest has come, so without one they were all there.
     if MANIFEST in files:
         return _finished_by_another(job)
+    job.ledger.begin(job.identity, files)
     job.check_still_there(r.result.info for r in records.values() if r.result.info)
     convert_groups(job, job.plans, records, files)
     return _finish(job)
