@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from shardify.convert.plan import GroupPlan
 from shardify.manage.progress import Progress
 from shardify.storage import Store
 from shardify.storage.base import Changes
+from shardify.storage.retry import stoppable_pool
 
 GroupWork = Callable[[GroupPlan, Workers], object]
 
@@ -42,7 +43,7 @@ def start_workers(
 ) -> Iterator[Workers]:
     """Threads suffice: inflating, decoding, deflating and hashing all release the GIL."""
     stop = threading.Event()
-    with ThreadPoolExecutor(threads, "shardify-encode") as pool:
+    with stoppable_pool(threads, stop, "shardify-encode") as pool:
         try:
             # Twice an even share, so that one group's pauses leave no thread idle.
             share = min(threads, 2 * math.ceil(threads / groups_at_once))
@@ -65,7 +66,7 @@ def run_locally(
 
     with (
         start_workers(options.threads, groups_at_once) as workers,
-        ThreadPoolExecutor(groups_at_once) as runners,
+        stoppable_pool(groups_at_once, workers.stop, "shardify-group") as runners,
     ):
         largest_first = sorted(plans, key=lambda plan: -plan.estimated_bytes)
         try:

@@ -12,6 +12,7 @@ import msgspec
 from shardify.common.errors import BusyError
 from shardify.convert import recheck
 from shardify.convert.arguments import extras_of
+from shardify.convert.executors import Writing
 from shardify.convert.extend import check_extendable, extend
 from shardify.convert.finish import stored_fields
 from shardify.convert.group import GroupConverter, Workers
@@ -62,9 +63,9 @@ def revisit(
             only_in = None if is_alone and not mended else {plan.name for plan in damaged}
             job.ledger.remove_leftovers(strays, only_in)
             job.store.check_room(sum(file.size for file in missing))
-            job.execute(
-                partial(_rebuild, job.source, job.store, job.options, stored, digests), damaged
-            )
+            task = partial(_rebuild, job.source, job.store, job.options, stored, digests)
+            job.execute(Writing(job.store, task), damaged)
+            job.store.flush()
             if is_alone and (lost := missing_files(manifest.files(), job.files())):
                 raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
             if mended:
@@ -165,7 +166,6 @@ def _rebuild(
     for mesh in result.meshes:
         if mesh not in stored.meshes:
             raise refusal(store, "other data", f"the mesh {mesh.name} has changed in the source")
-    store.flush()
 
 
 class _Hashing:

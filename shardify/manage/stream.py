@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, as_completed
 from contextlib import ExitStack
 from threading import Event
 from typing import TypeVar
@@ -11,6 +11,7 @@ from shardify.common.errors import DamagedDataError, StorageError
 from shardify.format.manifest import StoredFile
 from shardify.manage.progress import Progress
 from shardify.storage import Store
+from shardify.storage.retry import stoppable_pool
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ def for_each_file(
 
     with (
         Progress(label, sum(f.size for f in listed), shown=shown) as progress,
-        ThreadPoolExecutor(workers) as pool,
+        stoppable_pool(workers, stop, "shardify-file") as pool,
     ):
         futures = [pool.submit(work, file, advance) for file in listed]
         try:

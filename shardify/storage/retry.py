@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
@@ -44,6 +45,11 @@ class TransientError(Exception):
     ) -> None:
         super().__init__(cause)
         self.remedy, self.wait, self.patience = remedy, wait, patience
+
+
+def stoppable_pool(threads: int, stop: threading.Event, name: str) -> ThreadPoolExecutor:
+    """Once `stop` is set, its threads wait for no store any longer."""
+    return ThreadPoolExecutor(threads, name, abandoned.set, (stop,))
 
 
 def timeout_seconds() -> float:

@@ -119,7 +119,8 @@ def test_a_repository_keeps_its_own_loaders_folder(numbered, tmp_path, init):
     (tmp_path / "loaders").mkdir()
     (tmp_path / "loaders/video_dataset.py").write_text("ANSWER = 1")
     code = "from loaders.video_dataset import ANSWER; from loaders import ClipLoader, wds"
-    code += f"; assert len(list(ClipLoader({str(numbered)!r}))) == 41; loaders.LENS_MODELS"
+    code += f"; assert len(list(ClipLoader({str(numbered)!r}))) == 41"
+    code += "; import loaders; assert loaders.LENS_MODELS"
     if init:
         (tmp_path / "loaders/__init__.py").write_text(init)
         code += "; assert loaders.MINE == 2"

@@ -1,6 +1,9 @@
 """Every wait of a read ends when its owner abandons it, and no read needs a thread of its own."""
 
+import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +12,7 @@ import pytest
 
 from shardify import ShardifyError
 from shardify.storage import open_store, retry
+from tests.helpers import DATA
 
 URL = "hf://datasets/lab/shards"
 
@@ -75,3 +79,29 @@ def test_reads_share_one_watcher(hub, monkeypatch):
     for _ in range(200):
         store.read("a.tar")
     assert len(started) < 20
+
+
+@pytest.mark.parametrize("command", ["convert", "copy"])
+def test_ctrl_c_ends_a_job_that_waits_for_its_store(synth, tmp_path, command):
+    code = """
+import shardify.cli
+from shardify.storage import LocalStore, retry
+
+def create(store, path, real=LocalStore.create):
+    def attempt():
+        print(flush=True)
+        raise retry.TransientError("the quota is used up", 600)
+    return retry.retrying(path, attempt) if path.endswith(".tar") else real(store, path)
+LocalStore.create = create
+shardify.cli.main()
+"""
+    source = synth if command == "copy" else DATA / "influx-synth/release"
+    arguments = [sys.executable, "-c", code, command, source, tmp_path]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 130
