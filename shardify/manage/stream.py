@@ -77,8 +77,8 @@ def for_each_file(
         Progress(label, sum(f.size for f in listed), shown=shown) as progress,
         stoppable_pool(workers, stop, "shardify-file") as pool,
     ):
-        futures = [pool.submit(work, file, advance) for file in listed]
         try:
+            futures = [pool.submit(work, file, advance) for file in listed]
             for future in as_completed(futures):
                 future.result()
         finally:
