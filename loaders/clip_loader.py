@@ -238,14 +238,12 @@ class ClipLoader(LikeDataLoader):
         assert position.layout
         epoch = self._plan.epoch(position.epoch, position.layout)
         starts = epoch.starts(position.start, self.batch_size * ranks.world_size)
-        if not (position.looks and starts and self._plan.settings.shuffle):
+        if not (position.looks > 1 and starts and self._plan.settings.shuffle):
             return epoch.steps(starts, self.batch_size, ranks), len(starts)
-        # This may be one more look, so a batch that none has shown comes first. If the pass goes
-        # on, the rest follow, and the rank has had its own steps like any other.
-        rounds, fresh = divmod(position.looks, len(starts))
-        first = epoch
-        if rounds and position.looks > 1:
-            first = self._plan.epoch(position.epoch + rounds * REPEAT, position.layout)
+        # After two looks this may be a third, so a batch that none has shown comes first. If the
+        # pass goes on, the others follow, and the rank stays level with the rest.
+        rounds, fresh = divmod(position.looks - 1, len(starts))
+        first = self._plan.epoch(position.epoch + rounds * REPEAT, position.layout)
         pieces = (first, starts[fresh:][:1]), (epoch, starts[:fresh]), (epoch, starts[fresh + 1 :])
         steps = (step for e, some in pieces for step in e.steps(some, self.batch_size, ranks))
         return steps, len(starts)

@@ -1,7 +1,7 @@
 """Reading a batch that a user has made: which of its tensors are maps, and its cameras."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -107,14 +107,18 @@ class GivenBatch:
 
     def _refuse_undeclared_maps(self) -> None:
         for name, value in _leaves(self._batch):
-            if name in self._kinds or name in CAMERA_SHAPES or name == "rays":
+            kind, is_nested = self._kinds.get(name.partition("[")[0]), name not in self._batch
+            if name in CAMERA_SHAPES or name == "rays" or (kind and not is_nested):
                 continue
             shape = tuple(value.shape)
-            if len(shape) > 2 and any(map(self._is_map_size, (shape[-2:], shape[-3:-1]))):
+            passes = kind and not isinstance(kind, MapKind)
+            is_map = any(len(s) == 2 and self._is_map_size(s) for s in (shape[-2:], shape[-3:-1]))
+            if is_map and not passes and (len(shape) > 2 or is_nested):
                 raise SettingError(
                     f"`{name}` has the shape {shape}, like a picture, and would not be warped with "
-                    f'it. Give it a kind, as in Augmenter(..., kinds={{"{name}": "labels"}}); '
-                    f"`value` passes it through. The kinds are {', '.join(KINDS.all())}."
+                    "it. Make it a key of the batch itself, with a kind, as in Augmenter(..., "
+                    f'kinds={{"mask": "labels"}}). The kinds are {", ".join(KINDS.all())}; `value` '
+                    "passes a key through."
                 )
 
     def _is_map_size(self, size: tuple[int, ...]) -> bool:
@@ -146,12 +150,10 @@ def _on_host(values: Any) -> Array:
     return np.asarray(values, np.float64)
 
 
-def _leaves(batch: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    """The arrays and tensors, also those in mappings within it."""
-    leaves = []
-    for name, value in batch.items():
-        if isinstance(value, Mapping):
-            leaves += _leaves(value, f"{prefix}{name}.")
-        elif isinstance(value, Tensor | np.ndarray):
-            leaves.append((f"{prefix}{name}", value))
-    return leaves
+def _leaves(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
+    """The arrays and tensors, however deep they lie."""
+    if isinstance(value, Tensor | np.ndarray):
+        yield str(name), value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, str(key) if name is None else f"{name}[{key!r}]")

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -120,14 +121,16 @@ class Pass:
         self._stop_computing(time.monotonic() + CLOSE_SECONDS)
         self._readers.join(time.monotonic() + READERS_SECONDS)
         self._next_reads = {}
-        while not self._jobs.empty():  # frees their buffers
-            self._jobs.get()
+        with suppress(queue.Empty):
+            while True:
+                self._jobs.get_nowait()  # frees its buffers
         self._jobs.put(SettingError(CLOSED))
 
     def _stop_computing(self, deadline: float) -> None:
         atexit.unregister(self.close)
         if self._inherited:
             self._inherited.readers.abandon()
+            self._inherited.reads.clear()  # those that a wrong guess at the epoch left unused
         for threads in (self._feeder, self._workers):
             threads.abandon()
         for threads in (self._feeder, self._workers):

@@ -22,7 +22,8 @@ def make_setup(
     extrapolated: bool = False,
     skip_damaged: bool = False,
 ) -> Setup:
-    groups = {id(scene.group): scene.group for scene in plan.scenes()}
+    # All groups, so that a batch's keys and types are the same for every split.
+    groups = [group for dataset in plan.datasets for group in dataset.manifest.groups]
     caches = {
         dataset: Cache(cache_dir, cache_bytes, dataset.manifest.checksum)
         for dataset in plan.datasets
@@ -30,7 +31,7 @@ def make_setup(
     }
     return Setup(
         settings=plan.settings,
-        schema=Schema(groups.values(), plan.settings.stored_fields),
+        schema=Schema(groups, plan.settings.stored_fields),
         decoders=Decoders(TorchDecoder),
         recipe=recipe,
         buffers=BufferPool(memory // 2),

@@ -58,7 +58,7 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
         info = torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         ranks, layout = find_ranks(*self._given_ranks), self.layout()
-        number, passes = self.passes.begin(info.seed - info.id if info else 0)
+        number, passes = self.passes.begin(worker, info.seed - info.id if info else 0)
         # The epoch deals the clips out, and the pass only reorders a rank's own, so ranks stay
         # disjoint even if one of them has made more passes.
         key = self._plan.key(number).child("pass").child(passes)

@@ -23,6 +23,7 @@ from shardify.format import Dataset
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import split_key
 from shardify.format.frames import Frames
+from shardify.format.schema import presence_key
 from shardify.storage import Location, Store, open_store
 
 Sample = dict[str, Any]
@@ -144,8 +145,12 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
     frames, lead = [frame for clip in clips for frame in clip], (len(clips), len(clips[0]))
     scenes, cpu = [clip[0]["scene"] for clip in clips], torch.device("cpu")
     batch: dict[str, Any] = {}
-    for key in (key for key in frames[0] if key != "scene" and not key.startswith("__")):
-        arrays = [np.asarray(frame[key]) for frame in frames]
+    for key in dict.fromkeys(key for frame in frames for key in frame):
+        if key == "scene" or key.startswith("__"):
+            continue
+        # Only a dataset with gaps in a field says which frames have it.
+        is_flag = key.endswith(presence_key(""))
+        arrays = [np.asarray(frame.get(key, True) if is_flag else frame[key]) for frame in frames]
         if len({array.shape for array in arrays}) > 1:
             raise SettingError(f"{set(scenes)} differ in size. Use batches of 1, or ClipLoader.")
         if key in frames[0].get(VALUES, ()):
@@ -166,6 +171,7 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
 
 
 def _stacked_maps(arrays: Sequence[Array]) -> torch.Tensor:
-    tensor = _buffers.tensor((len(arrays), *arrays[0].shape), torch_dtype(arrays[0].dtype))
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    tensor = _buffers.tensor((len(arrays), *arrays[0].shape), torch_dtype(dtype))
     np.stack(arrays, out=tensor.numpy())
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor

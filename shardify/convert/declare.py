@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from shardify.codecs import CODECS, Codec
 from shardify.common.errors import SettingError
-from shardify.common.settings import parse_settings
+from shardify.common.settings import parse_settings, plain
 from shardify.format import Column, Conventions
 from shardify.format.fields import (
     BASE_FIELDS,
@@ -34,7 +34,9 @@ def declare_columns(source: Source, arrays: str) -> dict[str, Column]:
         fixed = kind.codec or (None if name in own else STANDARD_CODECS.get(name))
         codec = CODECS.find(fixed) if fixed else array_codec(arrays, kind)
         member = codec.suffix if name in BASE_FIELDS else f"{name}.{codec.suffix}"
-        columns[name] = Column(name, member, kind.name, codec.name, units=dataclasses.asdict(kind))
+        columns[name] = Column(
+            name, member, kind.name, codec.name, units=plain(dataclasses.asdict(kind))
+        )
     return columns
 
 
@@ -62,6 +64,8 @@ def _own_kinds(source: Source) -> dict[str, Kind]:
         try:
             check_field_name(name)
             kind = given if isinstance(given, Kind) else KINDS.find(given).following(conventions)
+            if type(kind) is not KINDS.all().get(kind.name):  # readers would take it for another
+                raise ValueError(f"{type(kind).__name__} needs a `name` of its own")
             if STANDARD_KINDS.get(name, kind.name) != kind.name:
                 raise ValueError(f"{name} is always of kind {STANDARD_KINDS[name]}")
             if kind.name == "table":

@@ -101,7 +101,7 @@ class Encoder:
                 continue
             if isinstance(kind := self.codecs[name].kind, MapKind):
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
-                    array = kind.resized(array, size)
+                    array = kind.shrunk(array, size)
                 field_sizes[name] = array.shape[:2]
             cells[name] = self._cell(name, array)
         return Sample(cells, camera, frame.camera.lens, size, original, field_sizes)

@@ -71,12 +71,13 @@ class SceneReader:
         self, scene: Scene, tally: "_Tally", pending: Iterable[Future[Sample]]
     ) -> Iterable[LazyFrame]:
         try:
-            for item in scene.frames(self._workspace):
+            items = scene.frames(self._workspace)
+            for item in items:
                 self._workspace.check_stop()
                 if isinstance(item, SceneDetails):
                     tally.describe(item)
                 else:
-                    yield snapshot(item)
+                    yield item if isinstance(items, list | tuple) else snapshot(item)
         except (BadSceneError, OSError):
             for future in pending:  # report the earliest fault, however far the reading ran ahead
                 future.result()

@@ -6,81 +6,51 @@ its loop variables.
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from shardify.convert.closures import remade
-from shardify.sources import Camera, Frame
+from shardify.format.index import checksum
+from shardify.sources import BadSceneError, Camera, Frame
 from shardify.sources.base import LazyFrame
 
-SMALL_BYTES = 2**16
+COPIED_BYTES = 2**23
+"""A larger array that a callable holds may be a whole video, too much to copy for each frame."""
 FEW_ITEMS = 64
-_UNCHANGING = (int, float, str, bytes)
+_UNCHANGING = (int, float, str, bytes, type, ModuleType)
 
 
-class _TooLargeError(Exception):
+class _CannotCopyError(Exception):
     pass
 
 
-def snapshot(item: LazyFrame) -> LazyFrame:
-    if not callable(item):
-        return _copied(item, limit=None)  # type: ignore[no-any-return]
-    try:
-        return _bound_now(item)  # type: ignore[no-any-return]
-    except _TooLargeError:  # it may be a whole video, too much to copy for each frame
-        return _copied(item(), limit=None)  # type: ignore[no-any-return]
+def snapshot(item: LazyFrame) -> Any:
+    if callable(item):
+        with suppress(_CannotCopyError):
+            return _BoundCall(item)
+        item = item()
+    return _copied(item)
 
 
-def _bound_now(call: Any) -> Any:
-    """The same call, with its arguments and its closure's variables as they are now."""
-    if isinstance(call, partial):
-        arguments = [_copied(value, SMALL_BYTES) for value in call.args]
-        keywords = {name: _copied(value, SMALL_BYTES) for name, value in call.keywords.items()}
-        return partial(_bound_now(call.func), *arguments, **keywords)
-    if not isinstance(call, FunctionType) or not (
-        call.__closure__ or call.__defaults__ or call.__kwdefaults__
-    ):
-        return call
-    defaults = tuple(_copied(value, SMALL_BYTES) for value in call.__defaults__ or ())
-    cells = tuple(map(_copied_cell, call.__closure__ or ()))
-    bound = remade(call, cells, defaults)
-    keywords = call.__kwdefaults__ or {}
-    bound.__kwdefaults__ = {name: _copied(value, SMALL_BYTES) for name, value in keywords.items()}
-    return bound
-
-
-def _copied_cell(cell: CellType) -> CellType:
-    with suppress(ValueError):  # a variable that has no value yet
-        return CellType(_copied(cell.cell_contents, SMALL_BYTES))
-    return cell
-
-
-def _copied(value: Any, limit: int | None) -> Any:
-    """Without a `limit`, all that a frame holds; with one, the arrays that a call holds."""
+def _copied(value: Any, copy_item: Callable[[Any], Any] | None = None) -> Any:
+    """All that a frame holds."""
+    copy_item = copy_item or _copied
     if value is None or isinstance(value, _UNCHANGING):
         return value
     if isinstance(value, Frame | Camera):
-        fields = (field.name for field in dataclasses.fields(value) if field.init)
-        return dataclasses.replace(value, **{n: _copied(getattr(value, n), limit) for n in fields})
+        names = (field.name for field in dataclasses.fields(value) if field.init)
+        return dataclasses.replace(value, **{n: copy_item(getattr(value, n)) for n in names})
     if isinstance(value, np.ndarray):
-        if limit and not value.flags.writeable:
-            return value
-        if limit and value.nbytes > limit:
-            raise _TooLargeError
         return value.copy()
-    if limit and (_is_array_like(value) or isinstance(value, bytearray)):
-        raise _TooLargeError
-    if limit and not _holds_arrays(value):
-        return value
     if isinstance(value, Mapping):
-        return {name: _copied(item, limit) for name, item in value.items()}
+        return {name: copy_item(item) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copied(item, None if _is_row(item) else limit) for item in value)
+        return type(value)(map(copy_item, value))
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     with suppress(TypeError, ValueError, RuntimeError):  # the encoder refuses those by name
@@ -89,19 +59,88 @@ def _copied(value: Any, limit: int | None) -> Any:
     return value
 
 
+class _BoundCall:
+    """A call with its arguments and its closure's variables as they are now.
+
+    Other objects that it holds cannot be copied, so their arrays are watched instead.
+    """
+
+    def __init__(self, call: Callable[[], Frame]) -> None:
+        self._functions: dict[FunctionType, Any] = {}
+        self._watched: list[tuple[object, str, int | None]] = []
+        self._call = self._bound(call)
+
+    def __call__(self) -> Any:
+        frame = self._call()
+        for owner, name, digest in self._watched:
+            if _digest(getattr(owner, name, None)) != digest:
+                raise BadSceneError(
+                    f"{type(owner).__name__}.{name} changed while a callable that may read it was "
+                    "waiting. Pass it as an argument, or yield the Frame itself"
+                )
+        return frame
+
+    def _bound(self, value: Any) -> Any:
+        if value is None or isinstance(value, _UNCHANGING):
+            return value
+        if isinstance(value, partial):
+            keywords = {name: self._bound(item) for name, item in value.keywords.items()}
+            return partial(self._bound(value.func), *map(self._bound, value.args), **keywords)
+        if isinstance(value, FunctionType):
+            return self._bound_function(value)
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            return value
+        if isinstance(value, np.ndarray) and value.nbytes <= COPIED_BYTES:
+            return value.copy()
+        if _is_array_like(value) or isinstance(value, bytearray):
+            raise _CannotCopyError
+        if isinstance(value, Frame | Camera) or _holds_numbers(value):
+            return _copied(value, self._bound)
+        self._watch(value.__self__ if isinstance(value, MethodType) else value)
+        return value
+
+    def _bound_function(self, function: FunctionType) -> Any:
+        if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+            return function
+        if function not in self._functions:
+            self._functions[function] = function  # for one that refers to itself
+            cells = tuple(map(self._bound_cell, function.__closure__ or ()))
+            bound = remade(function, cells, tuple(map(self._bound, function.__defaults__ or ())))
+            keywords = function.__kwdefaults__ or {}
+            bound.__kwdefaults__ = {name: self._bound(item) for name, item in keywords.items()}
+            self._functions[function] = bound
+        return self._functions[function]
+
+    def _bound_cell(self, cell: CellType) -> CellType:
+        with suppress(ValueError):  # a variable that has no value yet
+            return CellType(self._bound(cell.cell_contents))
+        return cell
+
+    def _watch(self, owner: object) -> None:
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            if (digest := _digest(value)) is not None:
+                self._watched.append((owner, name, digest))
+
+
+def _digest(value: Any) -> int | None:
+    if isinstance(value, np.ndarray) and value.nbytes <= COPIED_BYTES:
+        return checksum(value.tobytes())
+    return None
+
+
 def _is_array_like(value: Any) -> bool:
     """Such as a tensor or a Pillow image."""
     has_array = hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
     return has_array and not isinstance(value, np.generic)
 
 
-def _is_row(value: Any) -> bool:
-    return type(value) is list and bool(value) and isinstance(value[0], int | float)
-
-
-def _holds_arrays(value: Any) -> bool:
-    """Whether it is a few arrays, or a matrix of lists. Other containers may be meant to change."""
-    if type(value) not in (dict, list, tuple) or len(value) > FEW_ITEMS:
+def _holds_numbers(value: Any, depth: int = 2) -> bool:
+    """A few numbers or arrays, or a matrix. Other containers may be meant to change."""
+    if type(value) not in (dict, list, tuple) or len(value) > FEW_ITEMS or not depth:
         return False
-    items = value.values() if isinstance(value, dict) else value
-    return any(_is_array_like(item) or _is_row(item) for item in items)
+    return any(
+        isinstance(item, int | float | np.number)
+        or _is_array_like(item)
+        or _holds_numbers(item, depth - 1)
+        for item in (value.values() if isinstance(value, dict) else value)
+    )

@@ -12,7 +12,7 @@ from shardify.format.columns import Column
 from shardify.format.fields import TRACK_COLUMNS
 from shardify.format.index import Index
 from shardify.format.manifest import GroupInfo
-from shardify.kinds import KINDS, Kind, MapKind
+from shardify.kinds import Kind, MapKind
 
 
 def presence_key(field: str) -> str:
@@ -36,8 +36,8 @@ class Schema:
 
     @lazy
     def kinds(self) -> dict[str, Kind]:
-        """With our own units, which is how decoded arrays come."""
-        return {name: KINDS.find(column.kind)() for name, column in self.columns.items()}
+        """For decoded arrays, to which their units no longer apply."""
+        return {name: column.make_kind() for name, column in self.columns.items()}
 
     @lazy
     def array_fields(self) -> list[str]:

@@ -96,6 +96,10 @@ class MapKind(Kind):
             result = np.rint(result)
         return np.ascontiguousarray(result, array.dtype)
 
+    def shrunk(self, array: Array, size: Size) -> Array:
+        """`resized`, for a map as its source gave it, in which "none" may have other forms."""
+        return self.resized(array, size)
+
     def paint(self, array: Array) -> tuple[Pixels, str]:
         """A picture of one frame's map, and a few words on its range, for `preview`."""
         channels = np.atleast_3d(array).astype(np.float32)

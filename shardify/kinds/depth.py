@@ -77,10 +77,10 @@ class Depth(MapKind):
         blend = blend + taps.down.weight * slopes[1]
         return xp.where(smooth & (abs(twist) <= tolerance) & (blend > 0), 1 / blend, nearest)
 
-    def resized(self, array: Array, size: Size) -> Array:
+    def shrunk(self, array: Array, size: Size) -> Array:
         depth = array.astype(np.float32)
         known = (depth > 0) & (depth <= self.max_depth_m * self.units_per_metre)
-        return super().resized(np.where(known, array, 0), size)
+        return self.resized(np.where(known, array, 0), size)
 
     def paint(self, array: Array) -> tuple[Pixels, str]:
         known = array > 0

@@ -31,9 +31,13 @@ class Normal(MapKind):
 
     def checked(self, array: Array) -> Array:
         require(array, "f", array.shape[2:] == (3,), "(H, W, 3) floats")
-        sample = np.abs(array[::8, ::8])
-        if (largest := sample.max(initial=0, where=np.isfinite(sample))) > LARGEST_COMPONENT:
-            raise ValueError(f"has components of up to {largest:g}; give unit vectors")
+        large = array[np.abs(array) > LARGEST_COMPONENT]
+        if len(large := large[np.isfinite(large)]):
+            raise ValueError(f"has components of up to {np.abs(large).max():g}; give unit vectors")
+        lengths = np.linalg.norm(array[::8, ::8].astype(np.float32), axis=-1)
+        lengths = lengths[(lengths > 0) & np.isfinite(lengths)]
+        if len(lengths) and not 0.8 <= (typical := np.median(lengths)) <= LARGEST_COMPONENT:
+            raise ValueError(f"has a typical length of {typical:.2f}; give unit vectors")
         return array
 
     def to_convention(self, stored: Array, out: Array) -> None:
@@ -63,8 +67,8 @@ class Normal(MapKind):
     def mirror(self, maps: AnyArray, sign: AnyArray) -> None:
         maps[:, 0] *= sign
 
-    def resized(self, array: Array, size: Size) -> Array:
-        return super().resized(np.nan_to_num(array), size)
+    def shrunk(self, array: Array, size: Size) -> Array:
+        return self.resized(np.nan_to_num(array), size)
 
     def paint(self, array: Array) -> tuple[Pixels, str]:
         colours = (array * [1, -1, -1] + 1) * 127.5 * array.any(axis=-1, keepdims=True)

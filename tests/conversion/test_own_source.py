@@ -1,6 +1,8 @@
 """A careless user's source: what it gives is stored rightly, or refused by name."""
 
 import re
+import threading
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -48,7 +50,21 @@ def late_binding(workspace):
         yield lambda: frame(t, 10 + t, arrays={"depth": np.full(SIZE, 1.0 + t)})  # noqa: B023
 
 
+def through_a_helper(workspace):
+    K, lens, values = np.diag([1.0, 1, 1]), [0.0] * 4, {}
+
+    def load(t):
+        time.sleep(0.001)
+        depth = np.full(SIZE, values["depth"] + lens[0] - t)
+        return Frame(np.full((*SIZE, 3), t, np.uint8), Camera(K, lens), {"depth": depth})
+
+    for t in range(COUNT):
+        K[0, 0], lens[0], values["depth"] = 10 + t, t, 1.0 + t
+        yield partial(load, t)
+
+
 REUSING = {
+    "helper": through_a_helper,
     "arrays": refilling(eager),
     "lists": refilling(eager, list),
     "tensors": refilling(lambda rgb, *rest: eager(torch.from_numpy(rgb), *rest), torch.tensor),
@@ -251,3 +267,33 @@ def test_dry_run_knows_the_config_files_max_side(tmp_path):
     (config := tmp_path / "c.yaml").write_text("max_side: 64")
     result = run("convert", DATA / "influx-real/release", "out", "--dry-run", "--config", config)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_attribute_that_changes_under_a_waiting_callable_is_refused(tmp_path):
+    class Zoom:
+        K, ended = None, threading.Event()
+
+        def load(self):
+            self.ended.wait(30)
+            return Frame(np.zeros((*SIZE, 3), np.uint8), Camera(self.K, np.zeros(4)))
+
+        def frames(self, workspace):
+            self.K = np.eye(3)
+            for t in range(2):
+                self.K[0, 0] = 10 + t
+                yield self.load
+            self.ended.set()
+
+    with pytest.raises(ShardifyError, match=r"Zoom\.K changed while a callable"):
+        stored(Listed(scene("s", Zoom().frames)), tmp_path)
+
+
+def test_callables_that_hold_all_poses_still_run_on_the_workers(tmp_path):
+    poses, threads = np.tile(np.eye(4), (5000, 1, 1)), set()
+
+    def load(t):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return Frame(np.zeros((*SIZE, 3), np.uint8), Camera(None, None, poses[t]))
+
+    stored(Listed(scene("s", lambda _: (partial(load, t) for t in range(9)))), tmp_path)
+    assert threads == {"shardify-encode"}

@@ -148,6 +148,8 @@ def test_fields_option_narrows_them(tmp_path):
         ({"flow": "flow"}, {"flow": np.zeros((2, 8, 12))}, r"not \(H, W, 2\)"),
         ({"name": "value"}, {"name": "text"}, "name is <U4.*not a number"),
         ({}, {"normal": np.full((8, 12, 3), 255.0)}, "unit vectors"),
+        ({}, {"normal": np.tile([0.5, 0.5, 0], (8, 12, 1))}, "length of 0.71"),
+        ({"far": type("Far", (Depth,), {})()}, {}, "Far needs a `name` of its own"),
         ({}, {"instance": np.zeros((8, 12), int)}, "instance is int64.*`kinds`"),
     ],
 )
@@ -187,11 +189,20 @@ def test_preview_shows_each_map(lab):
 @pytest.mark.parametrize(
     "shape", [(2, 3, 36, 64), (2, 3, 1, 36, 64), (2, 3, 36, 64, 5), (2, 36, 64), (2, 3, 18, 32)]
 )
-@pytest.mark.parametrize("make", [torch.ones, np.ones, lambda shape: {"inner": torch.ones(shape)}])
+@pytest.mark.parametrize(
+    "make", [torch.ones, np.ones, lambda shape: [{"inner": torch.ones(shape)}]]
+)
 def test_augmenter_refuses_a_map_of_no_kind(shape, make):
     batch = {"rgb": torch.rand(2, 3, 3, 36, 64), "K": torch.eye(3).expand(2, 3, 3, 3)}
     with pytest.raises(ShardifyError, match=r"`mask.*like a picture.*kinds="):
         Augmenter()(batch | {"mask": make(shape)}, 0)
+
+
+def test_augmenter_cannot_be_talked_into_skipping_a_nested_map():
+    batch = {"rgb": torch.rand(2, 3, 36, 64), "K": torch.eye(3).expand(2, 3, 3)}
+    for name in ("target.mask", "target['mask']"):
+        with pytest.raises(ShardifyError, match="key of the batch itself"):
+            Augmenter(kinds={name: "labels"})(batch | {"target": {"mask": torch.ones(36, 64)}}, 0)
 
 
 def test_augmenter_passes_values_through():
@@ -199,6 +210,28 @@ def test_augmenter_passes_values_through():
     batch |= {"tokens": torch.rand(2, 77, 768), "table": torch.rand(2, 36, 64)}
     out = Augmenter({"flip": True}, kinds={"table": "value"})(batch, 0)
     assert out["tokens"] is batch["tokens"] and out["table"] is batch["table"]
+
+
+def test_keys_and_types_do_not_depend_on_the_scenes_chosen(tmp_path):
+    small, wide = (np.ones((8, 12), dtype) for dtype in ("u1", "u2"))
+    source = Listed(
+        {"ids": "labels"}, a=[plain_frame(ids=small), plain_frame()], b=[plain_frame(ids=wide)]
+    )
+    (tmp_path / "s.json").write_text('{"train": ["a"], "val": ["b"]}')
+    both = convert(source, tmp_path / "both", split=tmp_path / "s.json")
+    for split in ("train", "val"):
+        batch = next(iter(ClipLoader(both, split, fields="ids")))
+        assert (batch["ids"].dtype, batch["ids_present"].shape) == (torch.int32, (1, 1))
+
+    only = convert(Listed({"ids": "labels"}, c=[plain_frame(ids=small)]), tmp_path / "only")
+    mixed = ours.collate([shardify.open(only)["c", 0], shardify.open(both)["a", 1]])
+    assert (mixed["ids"].dtype, mixed["ids_present"].tolist()) == (torch.int32, [[True], [False]])
+
+
+def test_far_depth_at_a_lower_resolution(tmp_path):
+    kinds = {"far": Depth(np.float64(1), max_depth_m=1e5)}
+    convert(Listed(kinds, a=[plain_frame(far=np.full((4, 6), 2e4))]), tmp_path)
+    np.testing.assert_allclose(shardify.open(tmp_path)["a", 0]["far"], np.full((8, 12), 2e4), 1e-6)
 
 
 # shardify.open

@@ -1,5 +1,6 @@
 """Every way of ending is quiet and quick, and a pass that cannot work says so."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -10,7 +11,9 @@ import time
 import pytest
 
 from loaders import ClipLoader
+from loaders.stages.fetch import Fetcher
 from shardify import ShardifyError
+from shardify.storage import LocalStore
 from tests.helpers import ROOT, numbered_dataset
 
 # A store that counts as remote, and whose reads meet an outage once the first batches are out.
@@ -126,3 +129,14 @@ def test_a_repository_keeps_its_own_loaders_folder(numbered, tmp_path, init):
         code += "; assert loaders.MINE == 2"
     installed = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=installed, check=True)
+
+
+def test_reads_for_an_epoch_that_never_comes_are_let_go(numbered, monkeypatch):
+    monkeypatch.setattr(LocalStore, "remote", True)
+    loader, alive = ClipLoader(numbered, steps_per_epoch=50), []
+    for epoch in range(0, 60, 10):
+        loader.set_epoch(epoch)
+        list(loader)
+        gc.collect()
+        alive.append(sum(type(thing) is Fetcher for thing in gc.get_objects()))
+    assert alive[-1] <= alive[1]

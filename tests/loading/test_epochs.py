@@ -44,17 +44,20 @@ def test_a_look_moves_neither_the_epoch_nor_a_loaded_position(numbered, done, se
     assert loader.epoch == 4
     if set_epoch:
         loader.set_epoch(4)
-    found = list(loader)
-    if not set_epoch:  # that pass might have been another look, so it began with a fresh batch
-        found[:2] = found[1::-1]
-    assert_same_batches(found, rest)
+    assert_same_batches(loader, rest)
     assert_same_batches(loader, whole)
 
 
 def test_looking_again_and_again_gives_fresh_batches(numbered):
     loader = ClipLoader(numbered, batch_size=8, augment="distort")
+    look(loader)
     assert len({look(loader)["distortion"][0, 0, 0].item() for _ in range(17)}) == 17
     assert (loader.epoch, len(list(loader))) == (0, 5)
+    for _ in range(3):
+        look(loader)
+    other = ClipLoader(numbered, batch_size=8)
+    other.set_epoch(1)
+    assert sorted(clips_of(loader)) == sorted(clips_of(other))
     in_order = ClipLoader(numbered, shuffle=False)
     assert [look(in_order)["frame"].item() for _ in range(3)] == [0, 0, 0]
 

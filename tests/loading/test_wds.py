@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -171,3 +173,13 @@ def test_valid_is_an_ordinary_tensor(numbered, make, workers):
 def test_every_clip_gets_its_turn_without_set_epoch(numbered):
     pipeline = ours.pipeline(numbered, batch_size=8)
     assert len({clip for _ in range(4) for clip in clips_of(pipeline)}) == 41
+
+
+def test_a_copied_pipeline_has_new_passes_even_under_one_torch_seed(numbered):
+    pipeline, seeds = copy.deepcopy(ours.pipeline(numbered, batch_size=8)), []
+    for _ in range(3):
+        torch.manual_seed(0)
+        batches = list(torch.utils.data.DataLoader(pipeline, None, num_workers=2))
+        assert len(set(clips_of(batches))) == 40
+        seeds += [batch["seed"] for batch in batches]
+    assert len(set(seeds)) == 15

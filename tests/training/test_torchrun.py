@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-from itertools import chain
 
 import numpy as np
 import torch
@@ -110,8 +109,6 @@ def test_epochs_with_a_slow_rank_a_look_and_a_break(numbered, tmp_path):
             [first + second for first, second in zip(*shares, strict=True)]
             for shares in zip(*(rank[style] for rank in ranks), strict=True)
         ]
-        if style == "counted":  # the rank that looked gives the batch that it saw last
-            assert sorted(chain(*found.pop(0))) == sorted(chain(*expected.pop(0)))
         assert found == expected
     assert ranks[0]["states"] == ranks[1]["states"]
 
