@@ -1,19 +1,21 @@
-"""TartanAir v1 and v2: zips as downloaded, extracted folders, or something between."""
+"""TartanAir v1 and v2: zips as downloaded, extracted folders, or something between.
+
+A scene is one camera of one trajectory. Each of its fields lies in another folder, or another zip;
+a zip holds that folder of many trajectories.
+"""
 
 import logging
 import posixpath
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from shardify.codecs.npy import decode_array
-from shardify.codecs.npz import decode_record
 from shardify.codecs.png import check_png, decode_png_samples
 from shardify.common.arrays import Array, Floats, Size
 from shardify.format import Conventions, Credit
@@ -30,6 +32,7 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.files import Entry, stored_entry
+from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_digest, split_by_rank
 from shardify.sources.workspace import Workspace
 from shardify.sources.zips import zip_entries
 from shardify.storage import FileInfo, Store
@@ -43,38 +46,38 @@ V2_CAMERAS = tuple(
     for side in "lr"
 )
 """The pinholes, in the order of their views: stereo pairs, from the front one on."""
+PINHOLES = V1_CAMERAS + V2_CAMERAS
 V1_SIZE, V2_SIZE = (480, 640), (640, 640)
 DIFFICULTIES = ("Easy", "Hard", "Data_easy", "Data_hard")
-V2_NAMES = {
+V1_PLACES = {
+    **{name: name for name in ("abandonedfactory", "carwelding", "gascola", "hospital", "ocean")},
+    **{name: name for name in ("japanesealley", "office", "oldtown", "seasidetown", "soulcity")},
     "amusement": "amusementpark",
     "endofworld": "endoftheworld",
     "neighborhood": "modularneighborhood",
     "seasonsforest": "seasonalforest",
     "westerndesert": "westerndeserttown",
 }
-"""Of the environments that v1 spells differently."""
+"""With their names in v2, which has them all."""
 
 FLOW_ZERO, FLOW_STEPS_PER_PIXEL, FLOW_LARGEST = 2**15, 64, 2**16 - 1
-HIDDEN, OUT_OF_VIEW = 1, 100
-"""In a flow mask."""
 QUATERNION_TOLERANCE = 0.01
 ZIPS_PEEKED = 3
 
 _CAMERA = r"(?P<camera>left|right|[lr]cam_\w+)"
-_FILES = {
-    "rgb": rf"image_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)\.png",
-    "depth": rf"depth_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)_depth\.(?:npy|png)",
-    "segmentation": rf"seg_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)_seg\.(?:npy|png)",
-    "flow": rf"flow(?:_{_CAMERA})?/(?P<frame>\d{{6}})_(?P<to>\d{{6}})_\w*flow\.(?:np[yz]|png)",
-    "flow_mask": r"flow/(?P<frame>\d{6})_(?P<to>\d{6})_mask\.npy",
-    "camera": rf"pose_{_CAMERA}\.txt",
+_FILE_OF_FIELD = {
+    "rgb": re.compile(rf"/image_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)\.png$"),
+    "depth": re.compile(rf"/depth_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)_depth\.(npy|png)$"),
+    "segmentation": re.compile(rf"/seg_{_CAMERA}/(?P<frame>\d{{6}})_(?P=camera)_seg\.(npy|png)$"),
+    "flow": re.compile(rf"/flow(_{_CAMERA})?/(?P<frame>\d{{6}})_(?P<to>\d{{6}})_flow\.(npy|png)$"),
+    "flow_mask": re.compile(r"/flow/(?P<frame>\d{6})_(?P<to>\d{6})_mask\.npy$"),
+    "camera": re.compile(rf"/pose_{_CAMERA}\.txt$"),
 }
-_PATTERNS = {content: re.compile(rf"/{pattern}$") for content, pattern in _FILES.items()}
-_ZIP_CONTENTS = {"image": "rgb", "depth": "depth", "seg": "segmentation", "flow": "flow"}
+_FIELD_OF_ZIP = {"image": "rgb", "depth": "depth", "seg": "segmentation", "flow": "flow"}
 _ZIP = re.compile(
     # v1's downloader joins the folders' names to the file's with `_`.
-    rf"(?:/(?P<environment>[^/]+)[/_](?P<difficulty>{'|'.join(DIFFICULTIES)})[/_]|/)"
-    rf"(?P<modality>{'|'.join(_ZIP_CONTENTS)})_(?:{_CAMERA}|flow|(?P<mask>mask))\.zip$"
+    rf"(/(?P<environment>[^/]+)[/_](?P<difficulty>{'|'.join(DIFFICULTIES)})[/_]|/)"
+    rf"(?P<modality>{'|'.join(_FIELD_OF_ZIP)})_({_CAMERA}|flow|(?P<mask>mask))\.zip$"
 )
 _VARIANT = re.compile(r"(?<=.)(day|night|spring|summer|autumn|fall|winter|intext|2)+$")
 
@@ -87,11 +90,22 @@ class _View(NamedTuple):
     environment: str | None
     camera: str
 
+    @property
+    def name(self) -> str:
+        """Numbered, since views come in the order of their names."""
+        cameras = V1_CAMERAS if self.camera in V1_CAMERAS else V2_CAMERAS
+        return f"{self.trajectory}_{cameras.index(self.camera):02d}_{self.camera}"
+
+    @property
+    def published_size(self) -> Size:
+        return V1_SIZE if self.camera in V1_CAMERAS else V2_SIZE
+
 
 class _File(NamedTuple):
+    """What a file's path says of it."""
+
     view: _View
-    content: str
-    """The field that it holds."""
+    field: str
     frame: int
 
 
@@ -99,7 +113,7 @@ class _Zip(NamedTuple):
     """What a zip's path says of it."""
 
     file: FileInfo
-    content: str
+    field: str
     camera: str
     environment: str | None
     prefix: str
@@ -108,22 +122,31 @@ class _Zip(NamedTuple):
     def may_hold(self, view: _View) -> bool:
         return view.camera == self.camera and view.trajectory.startswith(self.prefix)
 
+    def may_be_selected(self, request: Request) -> bool:
+        return (
+            not self.environment
+            or request.may_select(self.prefix)
+            or request.selects(_place(self.environment))
+        )
+
 
 @dataclass
 class _Holdings:
-    """A view's files, by content."""
+    """Where a view's fields lie."""
 
-    zipped: dict[str, list[FileInfo]] = field(default_factory=lambda: defaultdict(list))
+    zips: dict[str, list[FileInfo]] = field(default_factory=lambda: defaultdict(list))
     loose: dict[str, list[FileInfo]] = field(default_factory=lambda: defaultdict(list))
-    frames: Counter[str] = field(default_factory=Counter)
+    zipped_frames: int = 0
 
-    def chosen(self, contents: Collection[str]) -> dict[str, list[FileInfo]]:
-        """Beside its zip, a folder may be half extracted."""
-        files = {c: held for c, held in (self.loose | self.zipped).items() if c in contents}
-        if poses := files.get("camera"):
-            # Each modality brings a copy. That which came with the pictures is the surest.
-            pictures = files.get("rgb", poses)[0].path
-            files["camera"] = [max(poses, key=lambda p: _shared_length(p.path, pictures))]
+    def files(self, fields: Collection[str]) -> dict[str, list[FileInfo]]:
+        """A zip comes first: the folder beside it may be half extracted."""
+        files = {name: held for name, held in (self.loose | self.zips).items() if name in fields}
+        if "camera" in files and "rgb" in files:
+            # Several downloads may bring the poses. Take those nearest to the pictures.
+            pictures = files["rgb"][0].path
+            files["camera"] = [
+                max(files["camera"], key=lambda f: len(posixpath.commonpath([f.path, pictures])))
+            ]
         return files
 
 
@@ -136,10 +159,9 @@ class TartanAir(Release):
         "Wang, Zhu, Wang, Hu, Qiu, Wang, Hu, Kapoor and Scherer. TartanAir: A Dataset to Push "
         "the Limits of Visual SLAM. IROS 2020.",
     )
-    # The sky is a sphere at about 10 km or more, whose z is less towards the picture's corners.
-    conventions = Conventions(max_depth_m=1000)
+    conventions = Conventions(max_depth_m=1000)  # the sky has a finite depth, of many kilometres
     kinds = {"flow": "flow", "flow_mask": "labels", "segmentation": "labels"}
-
+    expected_splits = SPLIT_NAMES
     looks_for = (
         "image_left.zip or image_lcam_front.zip and the like, or a trajectory's extracted "
         "image_left/000000_left.png or image_lcam_front/000000_lcam_front.png"
@@ -148,125 +170,119 @@ class TartanAir(Release):
     @classmethod
     def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
         moved_zips = []
-        for file in files:
-            if "image_" not in file.path:
-                continue
-            if (found := _classify(store, file.path)) and found.content == "rgb":
+        for file in (file for file in files if "image_" in file.path):
+            if (found := _classify(store, file.path)) and found.field == "rgb":
                 return file.path
-            if (archive := _classify_zip(store, file)) and archive.content == "rgb":
+            if (archive := _classify_zip(store, file)) and archive.field == "rgb":
                 if archive.environment:
                     return file.path
                 moved_zips.append(file)
-        return next((f.path for f in islice(moved_zips, ZIPS_PEEKED) if _is_ours(store, f)), None)
+        return next((f.path for f in moved_zips[:ZIPS_PEEKED] if _is_ours(store, f)), None)
 
     def scenes(self, request: Request) -> Iterator[Scene]:
-        contents = set(request.fields)
-        if contents & {"flow", "flow_mask"}:
-            contents |= {"flow", "depth"}  # v2's masks lie in its flow, which depth vets
-        views, broken = self._list(contents, request)
+        fields = set(request.fields)
+        if "flow_mask" in fields:
+            fields.add("flow")  # v2's masks lie in its flow
+        views, broken = self._list(fields, request)
         without_pictures = []
         for view, holdings in views.items():
-            files = holdings.chosen(contents)
-            if files.keys() <= {"camera"}:  # a zip holds the poses of other cameras too
-                continue
-            faults = {archive: error for archive, error in broken.items() if archive.may_hold(view)}
-            files |= {archive.content: [archive.file] for archive in faults}
+            files = holdings.files(fields)
+            faults = [archive for archive in broken if archive.may_hold(view)]
             if "rgb" in files:
-                error = next(iter(faults.values()), None)
-                yield self._scene(view, files, holdings.frames, request, error)
-            elif request.selects(_scene_name(view)):
-                without_pictures.append(_scene_name(view))
-        for archive, error in broken.items():
-            if archive.content == "rgb":
-                name = posixpath.join(archive.prefix, archive.camera) + UNLISTED
-                place = _place(archive.environment) if archive.environment else None
-                yield Scene.bad(name, error, fields=("rgb",), split_id=place, files=[archive.file])
+                files |= {archive.field: [archive.file] for archive in faults}
+                scene = self._scene(view, files, holdings.zipped_frames, request)
+                if faults:
+                    scene = replace(scene, frames=Scene.bad(view.name, broken[faults[0]]).frames)
+                yield scene
+            elif files.keys() - {"camera"} and not faults and request.selects(view.name):
+                without_pictures.append(view.name)
+        yield from _unlisted_scenes(broken, request.split_seed)
         if without_pictures:
             message = "Cameras left out, whose images are not downloaded: %d, such as %s."
             log.warning(message, len(without_pictures), min(without_pictures))
 
     def _list(
-        self, contents: Collection[str], request: Request
+        self, fields: Collection[str], request: Request
     ) -> tuple[dict[_View, _Holdings], dict[_Zip, BadSceneError]]:
         """The pinhole views, and the zips that cannot be listed."""
         views: dict[_View, _Holdings] = defaultdict(_Holdings)
-        broken: dict[_Zip, BadSceneError] = {}
-        cameras = set()
+        archives, broken, cameras = [], {}, set()
         for file in self.files:
-            if found := _classify(self.store, file.path):
-                views[found.view].loose[found.content].append(file)
-                if found.content != "camera":
+            if archive := _classify_zip(self.store, file):
+                cameras.add(archive.camera)
+                if archive.camera in PINHOLES and archive.may_be_selected(request):
+                    archives.append(archive)
+            elif found := _classify(self.store, file.path):
+                views[found.view].loose[found.field].append(file)
+                if found.field == "rgb":
                     cameras.add(found.view.camera)
-        for holdings in views.values():
-            holdings.frames.update({content: len(held) for content, held in holdings.loose.items()})
-        for file in self.files:
-            if not (archive := _classify_zip(self.store, file)):
-                continue
-            cameras.add(archive.camera)
-            if not (_is_pinhole(archive.camera) and _is_wanted(archive, contents, request)):
-                continue
-            try:
-                members = _zip_members(self.store, file)
-            except BadSceneError as error:
-                broken[archive] = error
-                continue
-            for (view, content), entries in members.items():
-                views[view].zipped[content].append(file)
-                views[view].frames[content] = len(entries)
-        if skipped := sorted(camera for camera in cameras if not _is_pinhole(camera)):
+        if skipped := sorted(cameras.difference(PINHOLES)):
             log.warning("Only the pinhole cameras are converted, not %s.", ", ".join(skipped))
-        return {view: held for view, held in views.items() if _is_pinhole(view.camera)}, broken
+
+        # The poses may come with the depth, whether or not that is wanted.
+        for archive in (a for a in archives if a.field in fields or a.field == "depth"):
+            try:
+                members = _zip_members(self.store, archive.file)
+            except BadSceneError as error:
+                if archive.field in fields:
+                    broken[archive] = error
+                continue
+            for (view, name), entries in members.items():
+                views[view].zips[name].append(archive.file)
+                if name == "rgb":
+                    views[view].zipped_frames = len(entries)
+        return {view: held for view, held in views.items() if view.camera in PINHOLES}, broken
 
     def _scene(
-        self,
-        view: _View,
-        files: dict[str, list[FileInfo]],
-        frames: Counter[str],
-        request: Request,
-        error: BadSceneError | None,
+        self, view: _View, files: dict[str, list[FileInfo]], zipped_frames: int, request: Request
     ) -> Scene:
         fields = {"camera", *files}
         if "flow" in files and view.camera in V2_CAMERAS:
             fields.add("flow_mask")
-        scene = partial(
-            Scene,
+        return Scene(
+            view.name,
+            partial(_frames, self.store, view, files, request.fields),
             fields=tuple(name for name in request.fields if name in fields),
-            split=None if view.environment else "train",
+            split=_split(view.environment, request.split_seed),
             split_id=_place(view.environment) if view.environment else view.trajectory,
-            expected_frames=frames["rgb"],
-            expected_size=_published_size(view.camera),
-            files=list(dict.fromkeys(file for c in sorted(files) for file in files[c])),
+            expected_frames=zipped_frames or len(files["rgb"]),
+            expected_size=view.published_size,
+            files=list(dict.fromkeys(file for name in sorted(files) for file in files[name])),
             sequence=view.trajectory,
-            alias=f"{view.trajectory}/{view.camera}",
+            alias=view.trajectory,
         )
-        name = _scene_name(view)
-        if error:
-            return scene(name, Scene.bad(name, error).frames)
-        return scene(name, partial(_frames, self.store, view, files, request.fields))
 
 
-def _is_pinhole(camera: str) -> bool:
-    return camera in V1_CAMERAS or camera in V2_CAMERAS
-
-
-def _published_size(camera: str) -> Size:
-    return V1_SIZE if camera in V1_CAMERAS else V2_SIZE
-
-
-def _scene_name(view: _View) -> str:
-    """Numbered, since views come in the order of their names."""
-    cameras = V1_CAMERAS if view.camera in V1_CAMERAS else V2_CAMERAS
-    return f"{view.trajectory}/{cameras.index(view.camera):02d}_{view.camera}"
+def _unlisted_scenes(broken: dict[_Zip, BadSceneError], split_seed: int) -> Iterable[Scene]:
+    """One bad scene for each folder whose pictures cannot all be listed."""
+    folders = defaultdict(list)
+    for archive in broken:
+        if archive.field == "rgb":
+            folders[archive.prefix.rstrip("/") or archive.file.path].append(archive)
+    for folder, archives in folders.items():
+        environment = archives[0].environment
+        yield Scene.bad(
+            folder + UNLISTED,
+            BadSceneError("; ".join(str(broken[archive]) for archive in archives)),
+            fields=("rgb",),
+            split=_split(environment, split_seed),
+            split_id=environment and _place(environment),
+            files=[archive.file for archive in archives],
+        )
 
 
 def _place(environment: str) -> str:
     """What an environment's seasons, hours and versions share."""
     place = _VARIANT.sub("", environment.lower().replace("_", ""))
-    return V2_NAMES.get(place, place)
+    return V1_PLACES.get(place, place)
 
 
-def _shared_length(path: str, other: str) -> int:
-    return len(posixpath.commonpath([path, other]))
+def _split(environment: str | None, seed: int) -> str:
+    """v1 has so few places that a hash would leave a split empty; they get exact shares."""
+    if not environment:
+        return "train"
+    place, of_v1 = _place(environment), split_by_rank(V1_PLACES.values(), DEFAULT_RATIOS, seed)
+    return of_v1.get(place) or split_by_digest(place, seed)
 
 
 def _full_path(store: Store, path: str) -> str:
@@ -275,43 +291,32 @@ def _full_path(store: Store, path: str) -> str:
 
 
 def _classify(store: Store, path: str) -> _File | None:
-    for content, pattern in _PATTERNS.items():
+    for name, pattern in _FILE_OF_FIELD.items():
         if match := pattern.search(f"/{path}"):
             parts = match.groupdict()
             frame = int(parts.get("frame", 0))
-            if int(parts.get("to", frame + 1)) != frame + 1:  # flow made for a longer step
+            if int(parts.get("to", frame + 1)) != frame + 1:  # flow over a longer step
                 return None
-            view = _view(store, path[: match.start()].rstrip("/"), parts.get("camera") or "left")
-            return _File(view, content, frame) if view else None
+            camera = parts.get("camera") or "left"  # v1's flow names none
+            return _File(_view(store, path[: match.start()].rstrip("/"), camera), name, frame)
     return None
 
 
-def _view(store: Store, folder: str, camera: str) -> _View | None:
+def _view(store: Store, folder: str, camera: str) -> _View:
     *above, name = _full_path(store, folder).split("/")
-    parent = above[-1] if above else ""
-    if parent in DIFFICULTIES:
-        environment = next(part for part in reversed(above) if part not in DIFFICULTIES)
-        return _View(f"{environment}/{parent}/{name}", environment, camera)
-    if parent in ("Data_omni", "Data_diff", "Data_anymal"):  # TartanGround, with other terms
-        return None
-    return _View(folder or name, None, camera)
+    if above[-1] not in DIFFICULTIES:
+        return _View(folder or name, None, camera)
+    environment = next(part for part in reversed(above) if part not in DIFFICULTIES)
+    return _View(f"{environment}/{above[-1]}/{name}", environment, camera)
 
 
 def _classify_zip(store: Store, file: FileInfo) -> _Zip | None:
     if not (file.path.endswith(".zip") and (match := _ZIP.search(_full_path(store, file.path)))):
         return None
-    content = "flow_mask" if match["mask"] else _ZIP_CONTENTS[match["modality"]]
+    name = "flow_mask" if match["mask"] else _FIELD_OF_ZIP[match["modality"]]
     environment = match["environment"]
     prefix = f"{environment}/{match['difficulty']}/" if environment else ""
-    return _Zip(file, content, match["camera"] or "left", environment, prefix)
-
-
-def _is_wanted(archive: _Zip, contents: Collection[str], request: Request) -> bool:
-    return archive.content in contents and (
-        not archive.environment
-        or request.may_select(archive.prefix)
-        or request.selects(_place(archive.environment))
-    )
+    return _Zip(file, name, match["camera"] or "left", environment, prefix)
 
 
 def _is_ours(store: Store, file: FileInfo) -> bool:
@@ -322,78 +327,74 @@ def _is_ours(store: Store, file: FileInfo) -> bool:
 
 
 def _zip_members(store: Store, file: FileInfo) -> dict[tuple[_View, str], list[tuple[int, Entry]]]:
-    """By view and content, with their frames; as if the zip were extracted where it lies."""
+    """By view and field, with their frames; as if the zip were extracted where it lies."""
     members = defaultdict(list)
     folder = posixpath.dirname(file.path)
     for name, entry in zip_entries(store, file).items():
         if found := _classify(store, posixpath.join(folder, name)):
-            members[found.view, found.content].append((found.frame, entry))
+            members[found.view, found.field].append((found.frame, entry))
     if not members:
         raise BadSceneError(f"{file.path} holds no file of a TartanAir trajectory")
     return members
 
 
 def _entries(
-    store: Store, view: _View, content: str, file: FileInfo, workspace: Workspace
-) -> list[tuple[int, Entry]]:
-    if archive := _classify_zip(store, file):
-        # A slot for each kind of zip, since the cameras of a trajectory take turns.
-        slot = f"{archive.content} of {archive.camera}"
-        members = workspace.shared(slot, file.path, lambda _: _zip_members(store, file))
-        return members.get((view, content), [])
-    found = _classify(store, file.path)
-    return [(found.frame, stored_entry(store, file))] if found else []
+    store: Store, view: _View, name: str, files: Iterable[FileInfo], workspace: Workspace
+) -> dict[int, Entry]:
+    """The field `name`, by frame."""
 
+    def entries_in(file: FileInfo) -> list[tuple[int, Entry]]:
+        if archive := _classify_zip(store, file):
+            # A slot for each kind of zip, since the cameras of a trajectory take turns.
+            slot = f"{archive.field} of {archive.camera}"
+            members = workspace.shared(slot, file.path, lambda _: _zip_members(store, file))
+            return members.get((view, name), [])
+        found = _classify(store, file.path)
+        return [(found.frame, stored_entry(store, file))] if found else []
 
-def _by_frame(entries: Sequence[tuple[int, Entry]]) -> dict[int, Entry]:
-    frames: dict[int, Entry] = {}
-    # Flow may be there both as published and as made later, in floats, whose name sorts last.
-    for frame, entry in sorted(entries, key=lambda pair: posixpath.basename(pair[1].place)):
-        earlier = frames.get(frame)
-        if earlier and posixpath.basename(earlier.place) == posixpath.basename(entry.place):
-            raise BadSceneError(f"{earlier.place} and {entry.place} are both frame {frame}")
-        frames[frame] = entry
-    return frames
+    by_frame: dict[int, Entry] = {}
+    for file in files:
+        for frame, entry in entries_in(file):
+            if (first := by_frame.setdefault(frame, entry)) is not entry:
+                raise BadSceneError(f"{first.place} and {entry.place} are the same; keep one")
+    return by_frame
 
 
 def _frames(
     store: Store,
     view: _View,
     files: dict[str, list[FileInfo]],
-    fields: Collection[str],
+    wanted: Collection[str],
     workspace: Workspace,
 ) -> Iterator[LazyFrame]:
-    numbered = {
-        content: _by_frame([e for f in held for e in _entries(store, view, content, f, workspace)])
-        for content, held in files.items()
-    }
-    if not (pose_file := numbered.pop("camera", {}).get(0)):
+    entries = {name: _entries(store, view, name, held, workspace) for name, held in files.items()}
+    if not (pose_file := entries.pop("camera", {}).get(0)):
         raise BadSceneError(f"{view.trajectory}/pose_{view.camera}.txt is missing")
     poses = _read_poses(pose_file)
-    for content in sorted(numbered.keys() - {"flow", "flow_mask"}, key=lambda c: (c != "rgb", c)):
-        _check_complete(numbered[content], len(poses), pose_file.place)
-    if "depth" in fields and "depth" not in numbered:
-        workspace.note_gap("Scenes whose depth is not downloaded", _scene_name(view))
-    for content in numbered.keys() & {"flow", "flow_mask"}:
-        numbered[content].pop(len(poses) - 1, None)  # an excerpt's last frame has no next one
-        if not numbered[content].keys() >= set(range(len(poses) - 1)):
-            workspace.note_gap(f"Scenes with {content} for only some frames", _scene_name(view))
+    for name in ("rgb", "depth", "segmentation"):
+        if name in entries:
+            _check_complete(entries[name], name, len(poses), pose_file.place)
+    if "depth" in wanted and "depth" not in entries:
+        workspace.note_gap("Scenes whose depth is not downloaded", view.name)
+    for name in entries.keys() & {"flow", "flow_mask"}:
+        entries[name].pop(len(poses) - 1, None)  # an excerpt's last frame has no next one
+        if not entries[name].keys() >= set(range(len(poses) - 1)):
+            workspace.note_gap(f"Scenes with {name} for only some frames", view.name)
 
-    for frame in range(len(poses)):
-        loaded = {c: (e[frame].place, e[frame].read()) for c, e in numbered.items() if frame in e}
-        yield partial(_frame, loaded, _published_size(view.camera), poses[frame : frame + 2])
-
-
-def _check_complete(entries: dict[int, Entry], poses: int, pose_place: str) -> None:
-    folder = posixpath.dirname(entries[min(entries)].place)
-    if absent := set(range(max(entries))) - entries.keys():
-        raise BadSceneError(f"{folder} lacks frame {min(absent)}")
-    if len(entries) != poses:
-        raise BadSceneError(f"{folder} has {len(entries)} frames, but {pose_place} {poses} poses")
+    for frame, pose in enumerate(poses):
+        present = {name: by_frame[frame] for name, by_frame in entries.items() if frame in by_frame}
+        loaded = {name: (entry.place, entry.read()) for name, entry in present.items()}
+        yield partial(_frame, loaded, view.published_size, pose)
 
 
-def _read_poses(entry: Entry) -> Floats:
-    """(N, 4, 4) world from camera, with our camera axes."""
+def _check_complete(entries: dict[int, Entry], name: str, poses: int, pose_place: str) -> None:
+    if absent := set(range(poses)) - entries.keys():
+        raise BadSceneError(f"its {name} lacks frame {min(absent)}; {pose_place} has {poses} poses")
+    if len(entries) > poses:
+        raise BadSceneError(f"its {name} has {len(entries)} frames; {pose_place} has {poses} poses")
+
+
+def _read_poses(entry: Entry) -> list[Floats]:
     with reading(entry.place):
         lines = entry.read().decode("utf-8-sig").splitlines()
     poses = []
@@ -401,14 +402,15 @@ def _read_poses(entry: Entry) -> Floats:
         if words := line.partition("#")[0].split():
             with reading(f"{entry.place}, line {number}"):
                 poses.append(_pose(words))
-    return np.array(poses)
+    return poses
 
 
 def _pose(words: Sequence[str]) -> Floats:
+    """World from camera. TartanAir's camera axes are x forward, y right, z down."""
     if len(words) != 7:
         raise ValueError("it is not the 7 numbers `tx ty tz qx qy qz qw`, with spaces between")
     values = np.array([float(word) for word in words])
-    length = np.sqrt(np.sum(values[3:] ** 2))
+    length = np.linalg.norm(values[3:])
     if not (np.isfinite(values).all() and abs(length - 1) <= QUATERNION_TOLERANCE):
         raise ValueError("it is not a position and a unit quaternion, `tx ty tz qx qy qz qw`")
     x, y, z, w = values[3:] / length
@@ -420,8 +422,7 @@ def _pose(words: Sequence[str]) -> Floats:
     return pose
 
 
-def _frame(loaded: dict[str, tuple[str, bytes]], published: Size, poses: Floats) -> Frame:
-    """`poses` are this frame's and the next one's."""
+def _frame(loaded: dict[str, tuple[str, bytes]], published: Size, pose: Floats) -> Frame:
     origin, picture = loaded["rgb"]
     with reading(origin):
         width, height = check_png(picture)[:2]
@@ -431,40 +432,25 @@ def _frame(loaded: dict[str, tuple[str, bytes]], published: Size, poses: Floats)
                 "so its intrinsics are unknown"
             )
     arrays: dict[str, Array] = {}
-    for content, (place, data) in loaded.items():
-        if content != "rgb":
+    for name, (place, data) in loaded.items():
+        if name != "rgb":
             with reading(place):
-                arrays |= _decode(content, posixpath.splitext(place)[1], data)
-    if (
-        "flow" in arrays
-        and "depth" in arrays
-        and arrays["flow"].shape[:-1] == arrays["depth"].shape
-    ):
-        behind = _passes_behind(arrays["depth"], poses)
-        if behind.any():
-            arrays["flow"] = np.where(behind[..., None], np.nan, arrays["flow"])
-    return Frame(
-        picture, Camera(_pinhole(height, width), np.zeros(4), poses[0]), arrays, origin=origin
-    )
+                arrays |= _decode(name, place, data)
+    K = intrinsics(width / 2, width / 2, width / 2, height / 2)  # 90 degrees across
+    return Frame(picture, Camera(K, np.zeros(4), pose), arrays, origin=origin)
 
 
-def _pinhole(height: int, width: int) -> Array:
-    """Every camera sees 90 degrees across."""
-    return intrinsics(width / 2, width / 2, width / 2, height / 2)
-
-
-def _decode(content: str, suffix: str, data: bytes) -> dict[str, Array]:
-    if suffix == ".npy":
-        return {content: decode_array(data)}
-    if suffix == ".npz":
-        return _generated_flow(decode_record(data))
+def _decode(name: str, place: str, data: bytes) -> dict[str, Array]:
+    """v1 has npy files, and v2 packs the same into PNGs."""
+    if place.endswith(".npy"):
+        return {name: decode_array(data)}
     samples = decode_png_samples(data)
-    if content == "flow":
-        return _published_flow(samples)
-    return {content: _depth(samples) if content == "depth" else samples}
+    if name == "flow":
+        return _unpack_flow(samples)
+    return {name: _unpack_depth(samples) if name == "depth" else samples}
 
 
-def _depth(samples: Array) -> Array:
+def _unpack_depth(samples: Array) -> Array:
     """Blue, green, red and alpha are the bytes of a little-endian float32."""
     if samples.dtype != np.uint8 or samples.shape[2:] != (4,):
         raise ValueError("it is not the 8-bit RGBA PNG in which TartanAir packs depth")
@@ -473,7 +459,7 @@ def _depth(samples: Array) -> Array:
     return packed.view("<f4")[..., 0]
 
 
-def _published_flow(samples: Array) -> dict[str, Array]:
+def _unpack_flow(samples: Array) -> dict[str, Array]:
     """Blue is x, green is y, and red the mask. Hidden points keep their flow, which is true."""
     if samples.dtype != np.uint16 or samples.shape[2:] != (3,):
         raise ValueError("it is not the 16-bit RGB PNG in which TartanAir packs flow")
@@ -484,26 +470,3 @@ def _published_flow(samples: Array) -> dict[str, Array]:
     clipped = (np.minimum(x, y) == 0) | (np.maximum(x, y) == FLOW_LARGEST)
     flow[clipped] = np.nan
     return {"flow": flow, "flow_mask": mask.astype(np.uint8)}
-
-
-def _generated_flow(record: dict[str, Array]) -> dict[str, Array]:
-    """As the official toolkit makes it from depth and poses: a batch of one, channels first."""
-    for key, axes in (("flow_fwd", 4), ("fov_mask_fwd", 3), ("covisible_mask_fwd", 3)):
-        if key not in record or record[key].ndim != axes or len(record[key]) != 1:
-            raise ValueError(f"it has no {key} of {axes} axes, the first of length 1")
-    in_view, seen = record["fov_mask_fwd"][0], record["covisible_mask_fwd"][0]
-    mask = np.where(in_view, np.where(seen, 0, HIDDEN), OUT_OF_VIEW)
-    return {"flow": np.moveaxis(record["flow_fwd"][0], 0, -1), "flow_mask": mask.astype(np.uint8)}
-
-
-@np.errstate(all="ignore")
-def _passes_behind(depth: Array, poses: Floats) -> Array:
-    """Where the point lies behind the next frame's camera, so that its flow means nothing."""
-    height, width = depth.shape
-    (focal, _, centre_x), (_, _, centre_y), _ = _pinhole(height, width)
-    next_forward = poses[1, :3, 2]
-    along_x, along_y, along_z = next_forward @ poses[0, :3, :3]
-    advance = next_forward @ (poses[1, :3, 3] - poses[0, :3, 3])
-    across = along_x * (np.arange(width) + 0.5 - centre_x) / focal
-    down = along_y * (np.arange(height) + 0.5 - centre_y) / focal + along_z
-    return np.asarray(depth * (across + down[:, None]) <= advance)
