@@ -73,6 +73,21 @@ def stored_entry(store: Store, file: FileInfo) -> Entry:
     return Entry(file.path, file.size, partial(open_file, store, file), file)
 
 
+def member_name(archive: FileInfo, listed: str) -> str | None:
+    """The tidy form of a name in any kind of archive. None for clutter."""
+    path = PurePosixPath(listed)
+    if path.is_absolute() or ".." in path.parts:
+        raise BadSceneError(f"{archive.path}: {listed} points outside the archive")
+    return None if is_clutter(str(path)) else str(path)
+
+
+def add_member(entries: dict[str, Entry], name: str, entry: Entry, *, is_plain: bool) -> None:
+    """Of the scenes that share an archive, only one that opens a link is bad."""
+    if name in entries:
+        raise BadSceneError(f"{entry.place} is there twice")
+    entries[name] = entry if is_plain else Entry(entry.place, 0, partial(_refuse_link, entry.place))
+
+
 def folder_entries(store: Store, files: Iterable[FileInfo], folder: str) -> dict[str, Entry]:
     """By path below `folder`."""
     return {f.path.removeprefix(f"{folder}/"): stored_entry(store, f) for f in files}
@@ -94,14 +109,12 @@ def archive_entries(
         if not keep(name):
             continue
         place = f"{file.path}: {name}"
-        if name in entries:
-            raise BadSceneError(f"{place} is there twice")
-        if not is_plain:  # of the scenes that share the archive, only one that opens it is bad
-            entries[name] = Entry(place, 0, partial(_refuse_link, place))
+        entry = Entry(place, size, partial(_open_slice, spool, spool.tell(), size))
+        add_member(entries, name, entry, is_plain=is_plain)
+        if not is_plain:
             continue
         if size > max_bytes:
             raise BadSceneError(f"{place} claims {size:,} bytes; the limit is {max_bytes:,}")
-        entries[name] = Entry(place, size, partial(_open_slice, spool, spool.tell(), size))
         with _unpacking(file):
             for done in range(0, size, CHUNK):
                 piece = buffer[: min(CHUNK, size - done)]
@@ -123,11 +136,8 @@ def archive_members(
         stream = _decompress(packed, file.path)
         for member in tar_members(stream):
             workspace.check_stop()
-            path = PurePosixPath(member.name)
-            if path.is_absolute() or ".." in path.parts:
-                raise BadSceneError(f"{file.path}: {member.name} points outside the archive")
-            if not is_clutter(str(path)):
-                yield member._replace(name=str(path)), stream
+            if name := member_name(file, member.name):
+                yield member._replace(name=name), stream
         # A wiped header looks like the end, and the checksum comes last.
         for chunk in iter(partial(stream.read, CHUNK), b""):
             if chunk.strip(b"\0"):

@@ -10,12 +10,10 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import PurePosixPath
 from typing import BinaryIO
 
-from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError
-from shardify.sources.files import Entry, is_clutter
+from shardify.sources.files import Entry, add_member, member_name
 from shardify.sources.workspace import open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader
@@ -47,25 +45,14 @@ def zip_entries(store: Store, file: FileInfo) -> dict[str, Entry]:
 
     entries: dict[str, Entry] = {}
     for member in archive.infolist():
-        path = PurePosixPath(member.filename)
-        name, place = str(path), f"{file.path}: {path}"
-        if path.is_absolute() or ".." in path.parts:
-            raise BadSceneError(f"{place} points outside the archive")
-        if member.filename.endswith("/") or is_clutter(name):
-            continue
-        if name in entries:
-            raise BadSceneError(f"{place} is there twice")
-        entries[name] = Entry(place, member.file_size, partial(open_member, member, place))
+        if not member.filename.endswith("/") and (name := member_name(file, member.filename)):
+            place = f"{file.path}: {name}"
+            entry = Entry(place, member.file_size, partial(open_member, member, place))
+            add_member(entries, name, entry, is_plain=not stat.S_ISLNK(member.external_attr >> 16))
     return entries
 
 
 def _check_readable(member: zipfile.ZipInfo, place: str) -> None:
-    if member.file_size > MAX_MEMBER_BYTES:
-        raise BadSceneError(
-            f"{place} claims {member.file_size:,} bytes; the limit is {MAX_MEMBER_BYTES:,}"
-        )
-    if stat.S_ISLNK(member.external_attr >> 16):
-        raise BadSceneError(f"{place} is a link, not a plain file")
     if member.flag_bits & ENCRYPTED or member.compress_type not in METHODS:
         raise BadSceneError(
             f"{place} is encrypted, or compressed by another method than deflate; "
