@@ -49,16 +49,18 @@ V2_CAMERAS = tuple(
 PINHOLES = V1_CAMERAS + V2_CAMERAS
 V1_SIZE, V2_SIZE = (480, 640), (640, 640)
 DIFFICULTIES = ("Easy", "Hard", "Data_easy", "Data_hard")
-V1_PLACES = {
-    **{name: name for name in ("abandonedfactory", "carwelding", "gascola", "hospital", "ocean")},
-    **{name: name for name in ("japanesealley", "office", "oldtown", "seasidetown", "soulcity")},
+V2_NAMES = {
     "amusement": "amusementpark",
     "endofworld": "endoftheworld",
     "neighborhood": "modularneighborhood",
     "seasonsforest": "seasonalforest",
     "westerndesert": "westerndeserttown",
 }
-"""With their names in v2, which has them all."""
+"""Of the places that v1 spells differently."""
+V1_PLACES = (
+    *("abandonedfactory", "carwelding", "gascola", "hospital", "japanesealley", "ocean", "office"),
+    *("oldtown", "seasidetown", "soulcity", *V2_NAMES.values()),
+)
 
 FLOW_ZERO, FLOW_STEPS_PER_PIXEL, FLOW_LARGEST = 2**15, 64, 2**16 - 1
 QUATERNION_TOLERANCE = 0.01
@@ -274,15 +276,17 @@ def _unlisted_scenes(broken: dict[_Zip, BadSceneError], split_seed: int) -> Iter
 def _place(environment: str) -> str:
     """What an environment's seasons, hours and versions share."""
     place = _VARIANT.sub("", environment.lower().replace("_", ""))
-    return V1_PLACES.get(place, place)
+    return V2_NAMES.get(place, place)
 
 
 def _split(environment: str | None, seed: int) -> str:
     """v1 has so few places that a hash would leave a split empty; they get exact shares."""
     if not environment:
         return "train"
-    place, of_v1 = _place(environment), split_by_rank(V1_PLACES.values(), DEFAULT_RATIOS, seed)
-    return of_v1.get(place) or split_by_digest(place, seed)
+    place = _place(environment)
+    if place in V1_PLACES:
+        return split_by_rank(V1_PLACES, DEFAULT_RATIOS, seed)[place]
+    return split_by_digest(place, seed)
 
 
 def _full_path(store: Store, path: str) -> str:
