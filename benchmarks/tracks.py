@@ -113,7 +113,7 @@ def main() -> None:
         empty = BufferPool(2**30).tensor
 
         def decode() -> tuple[torch.Tensor, torch.Tensor]:
-            plane = View(batch, 0, models=()).unproject(columns.flatten(), rows.flatten())
+            plane = View(batch, 0).unproject(columns.flatten(), rows.flatten())
             return decode_tracks(batch, batch["bindings"][:, 0], 0, plane=plane, empty=empty)
 
         plain = partial(plain_numpy, *waving_sheet(LENGTH))

@@ -6,6 +6,7 @@ from loaders.augment import AugmentConfig, Augmenter
 from loaders.batch import Batch
 from loaders.clip_loader import ClipLoader
 from loaders.interop.submission import original_intrinsics, write_submission
+from loaders.projection import project, unproject
 from loaders.tracks import query_tracks
 from shardify.lenses import lens_models
 
@@ -18,7 +19,9 @@ __all__ = [
     "Batch",
     "ClipLoader",
     "original_intrinsics",
+    "project",
     "query_tracks",
+    "unproject",
     "write_submission",
 ]
 

@@ -15,6 +15,7 @@ from loaders.tracks.views import View
 from shardify.common.settings import matches, parse_names
 from shardify.format import Dataset
 from shardify.format.schema import Schema
+from shardify.lenses import OpenCv, lens_models
 from shardify.storage import Location
 
 TILE_WIDTH, GAP, LABEL_HEIGHT = 280, 6, 18
@@ -114,8 +115,10 @@ def _brief(value: Tensor) -> str:
 def _tiles(clip: dict[str, Tensor], schema: Schema) -> Iterator[Tile]:
     pictures = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip["rgb"]]
     for time, picture in enumerate(pictures):
-        focal, k1 = clip["K"][time, 0, 0], clip["distortion"][time, 0]
-        camera = "no camera" if focal.isnan() else f"f {focal:.0f} px   k1 {k1:+.3f}"
+        focal, model = clip["K"][time, 0, 0], lens_models()[clip["lens_model"][time]]
+        lens = f"{model.parameter_names()[0]} {clip['lens_parameters'][time, 0]:+.3f}"
+        lens = lens if model is OpenCv else f"{model.name} {lens}"
+        camera = "no camera" if focal.isnan() else f"f {focal:.0f} px   {lens}"
         yield picture, f"frame {clip['frame'][time]}   {camera}"
     if "rays" in clip:
         yield _lens_grid(pictures[0], clip["rays"][0]), "straight lines through the lens"
@@ -130,8 +133,9 @@ def _tiles(clip: dict[str, Tensor], schema: Schema) -> Iterator[Tile]:
 
 
 def _lens_grid(picture: Image.Image, rays: Tensor) -> Image.Image:
-    plane = (rays[:2] / rays[2]).nan_to_num(0)
-    cells = (plane * GRID_CELLS / (plane[0].max() - plane[0].min() + 1e-9) + 0.5).floor()
+    """The grid lies on a cube around the camera, so that it serves past 180 degrees too."""
+    cube = (rays / rays.abs().amax(dim=0)).nan_to_num(0)
+    cells = (cube * GRID_CELLS / (cube[0].max() - cube[0].min() + 1e-9) + 0.45).floor()
     lines = ((cells != cells.roll(2, 1)) | (cells != cells.roll(2, 2))).any(0).numpy()
     lines[:2] = lines[:, :2] = False
     return Image.fromarray(

@@ -13,12 +13,15 @@ lens:
   tangential_std: 1e-4  # used by mode radtan
   per_frame: false
   no_border: false
+  ranges: {}  # for the other modes, such as {eucm: {alpha: [0.4, 0.8]}}
+rectify: false
 resize:
   aspect: [0.5, 0.632812]
   area: 102400
   multiple: 14
 crop: 0
 crop_chance: 0.5
+crop_to_principal_point: false
 stretch: false
 stretch_chance: 0.5
 flip: false

@@ -21,8 +21,6 @@ from shardify.common.settings import whole_number
 from shardify.format.fields import STANDARD_KINDS, TRACK_COLUMNS
 from shardify.kinds import KINDS, Kind
 
-CPU_PIXELS_AT_ONCE = 500_000
-"""A whole batch's temporaries would fall out of the cache."""
 PICTURE_RANGE = -0.5, 1.5
 """Of floats: 0 to 1, and a margin for the overshoot of a resize."""
 
@@ -73,12 +71,7 @@ class Augmenter(torch.nn.Module):
             valid=True,
             rays=self.rays or "rays" in batch,
         )
-        on_cpu = given.device.type == "cpu"
-        at_once = max(1, CPU_PIXELS_AT_ONCE // math.prod(size)) if on_cpu else len(rows)
-        for first in range(0, len(rows), at_once):
-            chunk = slice(first, first + at_once)
-            maps = {name: tensor[chunk] for name, tensor in given.maps.items()}
-            render(maps, self._kinds, given.size, draws[chunk], out, rows[chunk])
+        render(given.maps, self._kinds, given.size, draws, out, rows)
 
         for name, values in draws.geometry.applied_to(given.cameras).items():
             out[name] = upload(values, given.device)

@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import msgspec
 
 from shardify.common.errors import SettingError
-from shardify.common.settings import parse_settings, plain, read_yaml
+from shardify.common.settings import one_of, parse_settings, plain, read_yaml
+from shardify.lenses import LENSES, lens_models
 
 Range = tuple[float, float]
 POSITIVE = (1e-9, math.inf)
@@ -35,7 +36,8 @@ class _Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Lens(_Config, frozen=True):
     """Displacements are in pixels of a 1280 x 720 image, and scale with the diagonal."""
 
-    mode: Literal["radial", "radtan"] = "radial"
+    mode: str | dict[str, float] = "radial"
+    """One of `lens_modes()`, or a mapping from them to chances."""
     corner_px: Range = (-50, 80)
     corner_mean_px: float = 20
     """At `corner_mean_focal_px`; it grows by `corner_mean_slope` per pixel of focal length."""
@@ -50,8 +52,41 @@ class Lens(_Config, frozen=True):
     per_frame: bool = False
     no_border: bool = False
     """Zoom in just enough to leave no black border."""
+    ranges: dict[str, dict[str, Range]] = {}
+    """By model and parameter: ranges to draw from, in place of the model's own."""
 
     _limits = {"corner_std_px": POSITIVE, "top_factor_std": POSITIVE, "tangential_std": (0, 0.01)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for mode in self.chances:
+            one_of("mode", mode, *lens_modes())
+        chances = self.chances.values()
+        if not (all(0 <= chance <= 1 for chance in chances) and abs(sum(chances) - 1) < 0.011):
+            raise SettingError(f"`mode` is {self.mode}, but chances must add up to 1")
+        for mode, ranges in self.ranges.items():
+            model = LENSES.find(one_of("ranges", mode, *_modes_with_ranges()))
+            for name, (low, high) in ranges.items():
+                one_of(f"ranges.{mode}", name, *model.parameter_names())
+                if not -math.inf < low <= high < math.inf:
+                    raise SettingError(
+                        f"`{name}` is {low, high}, but a range goes from low to high"
+                    )
+                model.check_limits(name, low)
+                model.check_limits(name, high)
+
+    @property
+    def chances(self) -> dict[str, float]:
+        return {self.mode: 1} if isinstance(self.mode, str) else self.mode
+
+
+def lens_modes() -> list[str]:
+    """InFlux++'s two, no lens, and each model that says how it is drawn."""
+    return ["radial", "radtan", "pinhole", *_modes_with_ranges()]
+
+
+def _modes_with_ranges() -> list[str]:
+    return [model.name for model in lens_models() if model.drawn_ranges]
 
 
 class Resize(_Config, frozen=True):
@@ -162,6 +197,10 @@ class AugmentConfig(_Config, frozen=True):
     flip_chance: float = 0.5
     zoom: Range = (1, 1)
     photometric: Photometric | None = None
+    rectify: bool = False
+    """Make a pinhole image of one that has a lens, before any lens is drawn."""
+    crop_to_principal_point: bool = False
+    """Crop around it, so that it lies in the middle of the output."""
 
     _limits = {"crop": (0, 0.9), "zoom": (0.25, 16)}
 
@@ -171,6 +210,14 @@ PRESETS = {
     "influx_pp": AugmentConfig(lens=Lens(), resize=Resize(), photometric=Photometric()),
     "influx_pp_radtan": AugmentConfig(
         lens=Lens("radtan"), resize=Resize(), photometric=Photometric()
+    ),
+    "any_lens": AugmentConfig(
+        lens=Lens(
+            {"pinhole": 0.1, "radtan": 0.3, "fisheye": 0.2, "eucm": 0.2, "division": 0.2},
+            no_border=True,
+        ),
+        resize=Resize(),
+        photometric=Photometric(),
     ),
 }
 
@@ -200,5 +247,7 @@ def load_config(augment: Augment) -> AugmentConfig:
 
 def _merge(base: Any, changes: Any) -> Any:
     if isinstance(base, dict) and isinstance(changes, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
+        # The chances of modes add up to 1, and so are replaced as a whole.
+        kept = {key: value for key, value in base.items() if key != "mode"}
+        return base | {key: _merge(kept.get(key), value) for key, value in changes.items()}
     return changes

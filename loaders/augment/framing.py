@@ -4,14 +4,22 @@ import math
 
 import numpy as np
 
-from loaders.augment.cameras import NextCameras, SourceCameras
+from loaders.augment.cameras import (
+    FrameCameras,
+    Lenses,
+    NextCameras,
+    SourceCameras,
+    focal_and_centre,
+    reach_of,
+)
 from loaders.augment.config import AugmentConfig, Lens, Resize
 from loaders.augment.distributions import between
 from loaders.augment.geometry import Geometry, crop_box, make_geometry
 from loaders.augment.lens import draw_lenses, refocused
 from shardify.common.arrays import Flags, Floats, Size
+from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
-from shardify.lenses import MAX_PARAMETERS, OpenCv
+from shardify.lenses import Projection
 
 OUTLINE_POINTS = 33
 """On each side."""
@@ -28,33 +36,61 @@ def draw_geometry(
     config: AugmentConfig, size: Size, keys: Keys, flip_keys: Keys, source: SourceCameras
 ) -> Geometry:
     """`keys` and `flip_keys` have one for each shot."""
-    length = source.K.shape[1]
-    box = _draw_box(config, size, keys.child("framing"), source.sizes)
+    frames, sizes = source.frames, source.sizes
+    if config.crop_to_principal_point:
+        sizes = _room_around_principal_points(source)
+    box = _draw_box(config, size, keys.child("framing"), sizes)[:, None]
     flipped = flip_keys.child("flip").uniform()[0] < config.flip * config.flip_chance
-    new_lens, parameters = source.is_pinhole & (config.lens is not None), source.lens_parameters
-    if config.lens and new_lens.any():
-        drawn = _draw_lenses(config.lens, keys.child("lens"), box, source)
-        parameters = np.where(new_lens[..., None], _padded(drawn), parameters)
-        if config.lens.no_border:
-            box = _zoomed(box, _zoom_without_border(box, source, drawn))
 
-    def by_frame(new: Flags, K: Floats, lens: Floats, following: Geometry | None) -> Geometry:
+    def boxes(cameras: FrameCameras) -> Floats:
+        """(C, T, 4), for the shots' `box` as it is now."""
+        own = box.repeat(cameras.K.shape[1], axis=1)
+        if config.crop_to_principal_point:
+            own[..., :2] = _principal_points(cameras, source.sizes) - own[..., 2:] / 2
+        return own
+
+    def geometry(cameras: FrameCameras, drawn: Lenses, following: Geometry | None) -> Geometry:
+        free = cameras.becomes_pinhole(config.rectify)
+        lenses, undone = drawn.where(free, cameras.lenses), cameras.lenses.where(free)
         return make_geometry(
             size,
-            box.repeat(length, axis=0),
-            flipped.repeat(length),
-            new.reshape(-1),
-            K.reshape(-1, 3, 3),
-            np.where(new, 0, source.lens_model).reshape(-1),
-            lens.reshape(-1, MAX_PARAMETERS),
+            boxes(cameras).reshape(-1, 4),
+            flipped.repeat(free.shape[1]),
+            (free & ~(lenses.is_none & undone.is_none)).reshape(-1),
+            cameras.K.reshape(-1, 3, 3),
+            lenses.reshape(-1),
+            undone.reshape(-1),
             following,
         )
 
+    free = frames.becomes_pinhole(config.rectify)
+    drawn = Lenses.none(*free.shape)
+    if config.lens and free.any():
+        drawn = _draw_lenses(config.lens, keys.child("lens"), boxes(frames), source, free)
+        if config.lens.no_border:
+            box = _zoomed(box, _zoom_without_border(boxes(frames), source, drawn, free)[:, None])
     following = None
-    if source.following:
-        next_new, next_lens = _next_lenses(source.K, new_lens, parameters, source.following)
-        following = by_frame(next_new, source.following.K, next_lens, None)
-    return by_frame(new_lens, source.K, parameters, following)
+    if ahead := source.following:
+        following = geometry(ahead.frames, _next_lenses(frames.K, drawn, ahead), None)
+    return geometry(frames, drawn, following)
+
+
+def _principal_points(cameras: FrameCameras, sizes: Floats) -> Floats:
+    """(C, T, 2); the middle of the picture for an unknown camera."""
+    centre = cameras.K[..., :2, 2]
+    return np.where(np.isnan(centre), sizes[:, None, ::-1] / 2, centre)
+
+
+def _room_around_principal_points(source: SourceCameras) -> Floats:
+    """For each shot, the largest (H, W) that can be centred in all its frames."""
+    centre = _principal_points(source.frames, source.sizes)[..., ::-1]
+    room = 2 * np.minimum(centre, source.sizes[:, None] - centre).min(axis=1)
+    if (room < 1).any():
+        raise SettingError(
+            "augment: a principal point lies outside its picture, so no crop can centre it. "
+            "Leave out that scene, or `crop_to_principal_point`."
+        )
+    return np.asarray(room)
 
 
 def _draw_box(config: AugmentConfig, size: Size, keys: Keys, sizes: Floats) -> Floats:
@@ -69,66 +105,62 @@ def _draw_box(config: AugmentConfig, size: Size, keys: Keys, sizes: Floats) -> F
 
 
 def _zoomed(box: Floats, zoom: Floats) -> Floats:
-    extent = box[:, 2:] / zoom[:, None]
-    return np.concatenate([box[:, :2] + (box[:, 2:] - extent) / 2, extent], axis=1)
+    extent = box[..., 2:] / zoom[..., None]
+    return np.concatenate([box[..., :2] + (box[..., 2:] - extent) / 2, extent], axis=-1)
 
 
-def _focal_and_centre(K: Floats) -> tuple[Floats, Floats]:
-    return K[..., (0, 1), (0, 1)], K[..., :2, 2]
+def _mean_focal(K: Floats) -> Floats:
+    return np.asarray(focal_and_centre(K)[0].mean(axis=-1))
 
 
-def _padded(coefficients: Floats) -> Floats:
-    zeros = np.zeros((*coefficients.shape[:-1], MAX_PARAMETERS - coefficients.shape[-1]))
-    return np.concatenate([coefficients, zeros], axis=-1)
-
-
-def _draw_lenses(config: Lens, keys: Keys, box: Floats, source: SourceCameras) -> Floats:
-    """(C, T, 4); meaningless where the source is no pinhole."""
-    shots, length = source.K.shape[:2]
-    focal, centre = _focal_and_centre(source.K)
-    corners = np.stack([box[:, :2], box[:, :2] + box[:, 2:]])[:, :, None]
-    reach = np.linalg.norm(np.abs(corners - centre).max(axis=0) / focal, axis=-1)
+def _draw_lenses(
+    config: Lens, keys: Keys, box: Floats, source: SourceCameras, free: Flags
+) -> Lenses:
+    """For the frames that are `free` to get one; the others have none."""
+    K, length = source.frames.K, free.shape[1]
     if config.per_frame:
         keys = Keys(keys[:, None].child(np.arange(length)).values.reshape(-1))
     shape = len(keys.values), -1
     drawn = draw_lenses(
         config,
         keys,
-        np.where(source.is_pinhole, focal.mean(axis=-1), np.nan).reshape(shape),
+        np.where(free, _mean_focal(K), np.nan).reshape(shape),
         source.sizes.repeat(length, axis=0).reshape(*shape, 2),
-        reach.reshape(shape),
+        reach_of(box, K).reshape(shape),
     )
-    return drawn.reshape(shots, length, 4)
+    return drawn.reshape(*free.shape).where(free)
 
 
-def _next_lenses(
-    K: Floats, new_lens: Flags, parameters: Floats, following: NextCameras
-) -> tuple[Flags, Floats]:
-    """Whether the same draw gives each frame's successor a lens, and which; else zeros."""
-    focal, next_focal = (_focal_and_centre(k)[0].mean(axis=-1) for k in (K, following.K))
-    same_draw = _padded(refocused(parameters[..., :4], next_focal / focal))
-    in_clip = following.in_clip
-    next_new = np.where(in_clip, np.roll(new_lens, -1, axis=1), new_lens & following.is_pinhole)
-    lens = np.where(in_clip[..., None], np.roll(parameters, -1, axis=1), same_draw)
-    return next_new, np.where(next_new[..., None], lens, 0)
+def _next_lenses(K: Floats, drawn: Lenses, following: NextCameras) -> Lenses:
+    """What the same draw gives each frame's successor."""
+    same_draw = refocused(drawn, _mean_focal(following.frames.K) / _mean_focal(K))
+    in_clip = drawn[:, np.roll(np.arange(K.shape[1]), -1)]
+    return in_clip.where(following.in_clip, same_draw.where(~drawn.is_none))
 
 
-def _zoom_without_border(box: Floats, source: SourceCameras, drawn: Floats) -> Floats:
-    """For each shot, the least zoom at which the box's outline sees only the source."""
+def _zoom_without_border(box: Floats, source: SourceCameras, drawn: Lenses, free: Flags) -> Floats:
+    """For each shot, the least zoom at which the outlines of its boxes see only the source."""
     along = np.tile(np.linspace(0, 1, OUTLINE_POINTS), 2)
     ends = np.repeat([0.0, 1.0], OUTLINE_POINTS)
     outline = np.concatenate([np.stack([along, ends], 1), np.stack([ends, along], 1)])
-    focal, centre = _focal_and_centre(source.K)
-    lens = OpenCv(*np.moveaxis(drawn, -1, 0))
+    focal, centre = focal_and_centre(source.frames.K)
+    height, width = source.sizes.T[..., None]
+    lens, undone = drawn.as_one(), source.frames.lenses.where(free)
+    unchanged = drawn.is_none & undone.is_none
+    (fx, fy), (cx, cy) = np.moveaxis(focal, -1, 0), np.moveaxis(centre, -1, 0)
+    into_source = Projection(np, fx, fy, cx, cy, undone.as_one())
 
     def fits(octaves: Floats) -> Flags:
-        zoomed = _zoomed(box, 2**octaves)[:, None]
+        zoomed = _zoomed(box, 2 ** octaves[:, None])
         points = zoomed[..., :2] + outline[:, None, None] * zoomed[..., 2:]
+        u, v = np.moveaxis((points - centre) / focal, -1, 0)
         with np.errstate(all="ignore"):
-            x, y, _ = lens.unproject_unchecked(np, *np.moveaxis((points - centre) / focal, -1, 0))
-        pixels = np.stack([x, y], axis=-1) * focal + centre
-        inside = ((pixels >= 0) & (pixels <= source.sizes[:, None, ::-1])).all(axis=(0, 3))
-        return np.asarray((inside | ~source.is_pinhole).all(axis=1))
+            direction = lens.unproject_unchecked(np, u, v) if lens else (u, v, 1.0)
+            x, y = into_source.project(*direction)
+        # Through K and back, the outline of an unchanged frame could round to just outside.
+        x, y = np.where(unchanged, points[..., 0], x), np.where(unchanged, points[..., 1], y)
+        inside = ((x >= 0) & (x <= width) & (y >= 0) & (y <= height)).all(axis=0)
+        return np.asarray((inside | ~free).all(axis=1))
 
     low = np.zeros(len(box))
     high = np.where(fits(low), 0, MAX_ZOOM_OCTAVES)

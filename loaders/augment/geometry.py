@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shardify.common.arrays import Flags, Floats, Ints, Size
+from loaders.augment.cameras import Lenses, reach_of
+from loaders.augment.lens_table import is_tame
+from shardify.common.arrays import Flags, Floats, Size
 from shardify.format.cameras import Cameras, lens_keys
-from shardify.lenses import lens_models
 
 MIRROR = np.array([-1.0, 1, 1, 1])
 
@@ -23,10 +24,11 @@ class Geometry:
     box: Floats
     flipped: Flags
     new_lens: Flags
-    """Whether the lens is to be applied, as opposed to being in the source already."""
+    """Whether the output's lens, or its lack of one, differs from the source's."""
     K: Floats
-    lens_model: Ints
-    lens_parameters: Floats
+    lenses: Lenses
+    undone: Lenses
+    """The source's lens where there is a new one, and elsewhere none. It is mirrored alike."""
     image_from_source: Floats
     following: "Geometry | None" = None
     """That of each frame's successor in its scene, if a field needs it."""
@@ -38,8 +40,8 @@ class Geometry:
             self.flipped[rows],
             self.new_lens[rows],
             self.K[rows],
-            self.lens_model[rows],
-            self.lens_parameters[rows],
+            self.lenses[rows],
+            self.undone[rows],
             self.image_from_source[rows],
             self.following and self.following[rows],
         )
@@ -50,12 +52,20 @@ class Geometry:
         return self.box[:, 2:] / self.size[::-1]
 
     @property
-    def has_lens(self) -> Flags:
-        return np.asarray((self.lens_model != 0) | self.lens_parameters.any(axis=1))
+    def reach(self) -> Floats:
+        """The normalised radius of the output's farthest corner."""
+        return reach_of(np.array([0.0, 0, *self.size[::-1]]), self.K)
+
+    def fits_table(self) -> Flags:
+        """Whether a LensTable can stand for each lens. Drawn ones were chosen so that it can."""
+        fits, stored = self.new_lens.copy(), ~self.new_lens & ~self.lenses.is_none
+        if stored.any():
+            fits[stored] = is_tame(self.lenses[stored], self.reach[stored])
+        return fits
 
     def applied_to(self, cameras: Cameras) -> Cameras:
         """The source's cameras, as those of the output."""
-        changed = cameras | lens_keys(self.lens_model, self.lens_parameters)
+        changed = cameras | lens_keys(self.lenses.model, self.lenses.parameters)
         changed["K"] = self.K
         changed["image_from_original"] = self.image_from_source @ cameras["image_from_original"]
         if (poses := cameras.get("world_from_camera")) is not None:
@@ -71,11 +81,11 @@ def make_geometry(
     flipped: Flags,
     new_lens: Flags,
     K: Floats,
-    lens_model: Ints,
-    lens_parameters: Floats,
+    lenses: Lenses,
+    undone: Lenses,
     following: Geometry | None = None,
 ) -> Geometry:
-    """`K` is the source's, and the lens that of the unflipped picture."""
+    """`K` is the source's, and the lenses those of the unflipped picture."""
     scale = np.array(size[::-1]) / box[:, 2:]
     shift = -box[:, :2] * scale
     sign = np.where(flipped, -1.0, 1.0)
@@ -85,18 +95,8 @@ def make_geometry(
     affine[:, 1, 2] = shift[:, 1]
     K = affine @ K
     K[:, 0, 0] *= sign
-    parameters = _mirrored_lenses(lens_model, lens_parameters, flipped)
-    return Geometry(size, box, flipped, new_lens, K, lens_model, parameters, affine, following)
-
-
-def _mirrored_lenses(models: Ints, parameters: Floats, flipped: Flags) -> Floats:
-    parameters = parameters.copy()
-    for model in set(models[flipped].tolist()):
-        own = flipped & (models == model)
-        mirrored = lens_models()[model].from_padded(parameters[own].T).mirrored().parameters()
-        for place, values in enumerate(mirrored):
-            parameters[own, place] = values
-    return parameters
+    lenses, undone = lenses.mirrored(flipped), undone.mirrored(flipped)
+    return Geometry(size, box, flipped, new_lens, K, lenses, undone, affine, following)
 
 
 def crop_box(source: Floats, size: Size, cut: Floats, stretch: Flags) -> Floats:

@@ -1,21 +1,67 @@
-"""Drawing lenses on the host: the official distribution, less the lenses with no inverse."""
+"""Drawing lenses on the host. One with no inverse out to the corners is drawn again."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from loaders.augment.cameras import Lenses
 from loaders.augment.config import Lens
-from loaders.augment.distributions import normal, truncated_normal
+from loaders.augment.distributions import between, normal, truncated_normal
+from loaders.augment.lens_table import is_tame
 from shardify.common.arrays import Flags, Floats
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
-from shardify.lenses import OpenCv
+from shardify.lenses import LENSES, MAX_PARAMETERS, OpenCv, lens_models
 
 REFERENCE_DIAGONAL = math.hypot(720, 1280)
 MIN_SLOPE = 0.1
 """A lens that stretches more than tenfold is as good as folded."""
 MAX_DRAWS = 200
 _PROBES = np.linspace(0, 1, 9)[1:, None, None] ** 2
+
+Attempt = Callable[[Keys, Floats, Floats, Floats], tuple[Lenses, Flags]]
+"""From `draw_lenses`' arguments to lenses, and whether each has an inverse."""
+
+
+def draw_lenses(config: Lens, keys: Keys, focal: Floats, size: Floats, reach: Floats) -> Lenses:
+    """(C, T) lenses: one draw for each clip's key.
+
+    `focal` (C, T) is in source pixels, and NaN for frames that get no lens. `size` (C, T, 2) is the
+    source's. `reach` (C, T) is the normalised radius of the farthest output corner.
+    """
+    lenses, skipped = Lenses.none(*focal.shape), np.isnan(focal)
+    modes = sorted(config.chances)
+    bounds = np.cumsum([config.chances[mode] for mode in modes])
+    chosen = bounds.searchsorted(keys.child("mode").uniform()[0] * bounds[-1])
+    for place, mode in enumerate(modes):
+        if mode == "pinhole":
+            continue
+        official = mode in ("radial", "radtan")
+        attempt: Attempt = partial(_by_displacement if official else _from_ranges, config, mode)
+        pending = np.flatnonzero((chosen == place) & ~skipped.all(axis=1))
+        for number in range(MAX_DRAWS):
+            if not len(pending):
+                break
+            own = focal[pending], size[pending], reach[pending]
+            drawn, invertible = attempt(keys[pending].child(number), *own)
+            lenses.model[pending], lenses.parameters[pending] = drawn.model, drawn.parameters
+            pending = pending[~(invertible | skipped[pending]).all(axis=1)]
+        if len(pending):
+            settings = "`lens.corner_px` and `lens.top_px`" if official else f"`lens.ranges.{mode}`"
+            raise SettingError(
+                f"augment: none of {MAX_DRAWS} {mode} lenses in a row had an inverse out to the "
+                f"image's corners. Bring {settings} closer to 0, or do not `zoom` out so far."
+            )
+    return lenses
+
+
+def refocused(lenses: Lenses, ratio: Floats) -> Lenses:
+    """The same draws, for focal lengths `ratio` times as long. Only displacements depend on it."""
+    powers = np.zeros_like(lenses.parameters)
+    powers[lenses.model == 0, :2] = 2, 4
+    return Lenses(lenses.model, lenses.parameters * ratio[..., None] ** powers)
 
 
 def draw_displacements(config: Lens, focal: Floats, uniform: Floats) -> tuple[Floats, Floats]:
@@ -38,40 +84,37 @@ def solve_radial(
     return at_top - k2 * top**2, k2
 
 
-def refocused(lens: Floats, ratio: Floats) -> Floats:
-    """The same draw, solved for a focal length that is `ratio` times as long."""
-    return np.asarray(lens * ratio[..., None] ** np.array([2, 4, 0, 0]))
-
-
-def draw_lenses(config: Lens, keys: Keys, focal: Floats, size: Floats, reach: Floats) -> Floats:
-    """(C, T, 4) coefficients: one draw for each clip's key, solved for each frame.
-
-    `focal` (C, T) is in source pixels, and NaN for frames that get no lens. `size` (C, T, 2) is the
-    source's. `reach` (C, T) is the normalised radius of the farthest output corner.
-    """
-    lenses = np.zeros((*focal.shape, 4))
-    pending = np.flatnonzero(~np.isnan(focal).all(axis=1))
-    for attempt in range(MAX_DRAWS):
-        if not len(pending):
-            return lenses
-        f, (height, width) = focal[pending], size[pending].transpose(2, 0, 1)
-        skipped = np.isnan(f)
-        scale = np.hypot(height, width) / REFERENCE_DIAGONAL
-        mean_focal = np.where(skipped, 0, f / scale).sum(axis=1) / (~skipped).sum(axis=1)
-        uniform = keys[pending].child(attempt).uniform(4)
-        corner, top = draw_displacements(config, mean_focal, uniform)
-        drawn = np.zeros((*f.shape, 4))
-        drawn[..., 0], drawn[..., 1] = solve_radial(
-            corner[:, None] * scale, top[:, None] * scale, f, height, width
-        )
-        if config.mode == "radtan":
-            drawn[..., 2:] = config.tangential_std * normal(uniform[2:]).T[:, None]
-        lenses[pending] = drawn
-        pending = pending[~(_invertible(drawn, reach[pending]) | skipped).all(axis=1)]
-    raise SettingError(
-        f"augment: none of {MAX_DRAWS} lenses in a row had an inverse out to the image's corners. "
-        "Bring `lens.corner_px` and `lens.top_px` closer to 0, or do not `zoom` out so far."
+def _by_displacement(
+    config: Lens, mode: str, keys: Keys, focal: Floats, size: Floats, reach: Floats
+) -> tuple[Lenses, Flags]:
+    """InFlux++'s distribution, solved for each frame's focal length."""
+    height, width = size.transpose(2, 0, 1)
+    skipped = np.isnan(focal)
+    scale = np.hypot(height, width) / REFERENCE_DIAGONAL
+    mean_focal = np.where(skipped, 0, focal / scale).sum(axis=1) / (~skipped).sum(axis=1)
+    uniform = keys.uniform(4)
+    corner, top = draw_displacements(config, mean_focal, uniform)
+    lenses = Lenses.none(*focal.shape)
+    drawn = lenses.parameters[..., :4]
+    drawn[..., 0], drawn[..., 1] = solve_radial(
+        corner[:, None] * scale, top[:, None] * scale, focal, height, width
     )
+    if mode == "radtan":
+        drawn[..., 2:] = config.tangential_std * normal(uniform[2:]).T[:, None]
+    return lenses, _invertible(drawn, reach)
+
+
+def _from_ranges(
+    config: Lens, mode: str, keys: Keys, focal: Floats, size: Floats, reach: Floats
+) -> tuple[Lenses, Flags]:
+    """Each parameter uniformly. They stay the same while the clip zooms."""
+    model, lenses = LENSES.find(mode), Lenses.none(*focal.shape)
+    lenses.model[:] = lens_models().index(model)
+    ranges = model.drawn_ranges | config.ranges.get(mode, {})
+    uniform = keys.uniform(MAX_PARAMETERS)[..., None]
+    for place, name in enumerate(model.parameter_names()):
+        lenses.parameters[..., place] = between(uniform[place], ranges.get(name, (0, 0)))
+    return lenses, is_tame(lenses.reshape(-1), reach.reshape(-1)).reshape(reach.shape)
 
 
 def _invertible(lens: Floats, reach: Floats) -> Flags:
@@ -80,7 +123,7 @@ def _invertible(lens: Floats, reach: Floats) -> Flags:
     tangential_margin = 1 + 4 * np.abs(lens[..., 2:]).sum(axis=-1) * reach
     distorted = _PROBES * (reach * tangential_margin) ** 2
     with np.errstate(all="ignore"):
-        gain = radial.radial_gain(distorted)
+        gain = radial.inverse_gain(distorted)
         r2 = distorted * gain**2
         solved = np.abs(gain * (1 + r2 * (radial.k1 + radial.k2 * r2)) - 1) < 2e-7
         return np.asarray((solved & (gain > 0) & radial.keeps_rising(r2, MIN_SLOPE)).all(axis=0))

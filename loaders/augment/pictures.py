@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.geometry import Geometry, crop_box
-from loaders.augment.rows import Rows, group_rows, take_rows
+from loaders.augment.rows import Rows, group_rows, put_rows, runs_on_cpu, take_rows
 from shardify.common.arrays import Floats, Size
 
 LEVELS_PER_OCTAVE = 4
@@ -43,25 +43,33 @@ def reduce_for_warp(pictures: Tensor, geometry: Geometry, source: Size) -> Reduc
     ]
 
 
-def warp_reduced(reduced: Reduced, x: Tensor, y: Tensor, source: Size) -> Tensor:
-    """The colours at the positions (x, y) of the source."""
-    height, width = source
-    grid = torch.stack(torch.broadcast_tensors(x * (2 / width) - 1, y * (2 / height) - 1), dim=-1)
-    pieces = [
-        functional.grid_sample(
-            pictures, take_rows(grid, rows), "bicubic", "border", align_corners=False
-        )
-        for rows, pictures in reduced
-    ]
-    if len(pieces) == 1:
-        return pieces[0].clamp_(0, 1)
-    order = np.concatenate([rows for rows, _ in reduced]).argsort()
-    return take_rows(torch.cat(pieces), order).clamp_(0, 1)
+def warp_reduced(reduced: Reduced, grid: Tensor) -> Tensor:
+    """The colours at the (N, 2, h, w) positions, which run from -1 to 1 across the source."""
+
+    def sample(pictures: Tensor, rows: Rows) -> Tensor:
+        own = take_rows(grid, rows).movedim(1, -1)
+        return functional.grid_sample(pictures, own, "bicubic", "border", align_corners=False)
+
+    if len(reduced) == 1:
+        return sample(reduced[0][1], reduced[0][0]).clamp_(0, 1)
+    colours = grid.new_empty(len(grid), 3, *grid.shape[2:])
+    for rows, pictures in reduced:
+        put_rows(colours, rows, sample(pictures, rows))
+    return colours.clamp_(0, 1)
 
 
 def to_unit_float(rgb: Tensor, *, copy: bool = False) -> Tensor:
-    contiguous = rgb.to(torch.float32, copy=copy, memory_format=torch.contiguous_format)
-    return contiguous.div_(255) if rgb.dtype == torch.uint8 else contiguous
+    """Contiguous."""
+    if rgb.dtype != torch.uint8:
+        return rgb.to(torch.float32, copy=copy, memory_format=torch.contiguous_format)
+    return divide_levels(rgb, rgb.new_empty(rgb.shape, dtype=torch.float32))
+
+
+def divide_levels(levels: Tensor, out: Tensor) -> Tensor:
+    """From uint8 to the float32 `out`."""
+    if runs_on_cpu(levels.device):  # where a division of bytes would make a hidden copy
+        return out.copy_(levels).div_(255)
+    return torch.div(levels, 255, out=out)
 
 
 def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -71,7 +79,7 @@ def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
         halved = tuple(max(to, side // 2) for side, to in zip(rgb.shape[2:], size, strict=True))
         return _resized(_resized(rgb, halved), size)
     # Only the CPU resizes uint8, and there it is twenty times as fast as float.
-    on_bytes = rgb.dtype == torch.uint8 and rgb.is_cpu
+    on_bytes = rgb.dtype == torch.uint8 and runs_on_cpu(rgb.device)
     rgb = rgb.contiguous(memory_format=torch.channels_last) if on_bytes else to_unit_float(rgb)
     resized: Tensor = functional.interpolate(rgb, size, mode="bicubic", antialias=True)
     return resized if on_bytes else resized.clamp_(0, 1)

@@ -88,7 +88,7 @@ class Recipe:
             return Draws(geometry, [])
         # Noise is as strong as it would have been at the release's size, before any --max-side.
         reduction = np.sqrt(geometry.reduction.prod(axis=1)) / source.scale.reshape(-1)
-        return Draws(geometry, draw_effects(colours, shot_keys, source.K.shape[1], reduction))
+        return Draws(geometry, draw_effects(colours, shot_keys, source.scale.shape[1], reduction))
 
 
 def _parse_size(size: Sequence[int] | None) -> Size | None:

@@ -1,19 +1,28 @@
 """Applying the draws to every map, on any device. The loader and `Augmenter` both end here."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.photometric import Effect, apply_effects
-from loaders.augment.pictures import to_unit_float
+from loaders.augment.photometric import apply_effects
+from loaders.augment.pictures import divide_levels, to_unit_float
 from loaders.augment.recipe import Draws, Recipe
-from loaders.augment.rows import Allocate, Rows, as_slice, put_rows, take_rows
+from loaders.augment.rows import Allocate, Rows, filling_rows, put_rows, runs_on_cpu, take_rows
 from loaders.augment.warp import Warp, plan_warps
 from shardify.common.arrays import Size
 from shardify.kinds import Kind, MapKind
+
+CPU_PIXELS_AT_ONCE = 500_000
+"""A whole batch's temporaries would fall out of the cache."""
+TEMPORARY_BYTES = 2 * 10**9
+"""On an accelerator, a batch that would need more than this beside itself is done in pieces."""
+SOURCE_BYTES, OUTPUT_BYTES = 8, 140
+"""The most that is needed for a source pixel's channel, and for an output pixel."""
 
 
 def allocate_outputs(
@@ -56,13 +65,14 @@ def render(
     `out` may ask for `valid` and `rays` too. A map named `valid` is the source's own.
     """
     device = next(iter(out.values())).device
+    at_once = _frames_at_once(maps, source, draws.geometry.size, device)
     with torch.no_grad(), full_precision(device):
-        for rows, warp in plan_warps(draws.geometry, source, device):
-            own = {name: take_rows(tensor, rows) for name, tensor in maps.items()}
-            effects = [effect[rows] for effect in draws.effects]
-            _render_alike(
-                warp, own, cast(Mapping[str, MapKind], kinds), effects, out, targets[rows]
-            )
+        for first in range(0, len(targets), at_once):
+            chunk = slice(first, first + at_once)
+            own = {name: tensor[chunk] for name, tensor in maps.items()}
+            map_kinds = cast(Mapping[str, MapKind], kinds)
+            own_draws = draws if at_once >= len(targets) else draws[chunk]
+            _render_chunk(own, map_kinds, source, own_draws, out, targets[chunk])
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
@@ -71,55 +81,110 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def _frames_at_once(
+    maps: Mapping[str, Tensor], source: Size, size: Size, device: torch.device
+) -> int:
+    if runs_on_cpu(device):
+        return max(1, CPU_PIXELS_AT_ONCE // math.prod(size))
+    channels = sum(math.prod(tensor.shape[1:-2]) for tensor in maps.values())
+    each = SOURCE_BYTES * channels * math.prod(source) + OUTPUT_BYTES * math.prod(size)
+    return max(1, TEMPORARY_BYTES // each)
+
+
+class _Unfinished(NamedTuple):
+    """Pictures that wait for their effects."""
+
+    rows: Rows
+    rgb: Tensor
+    valid: Tensor | None
+
+
+def _render_chunk(
+    maps: Mapping[str, Tensor],
+    kinds: Mapping[str, MapKind],
+    source: Size,
+    draws: Draws,
+    out: Mapping[str, Tensor],
+    targets: Rows,
+) -> None:
+    has_effects, waiting = bool(draws.effects) and "rgb" in maps, []
+    for rows, warp in plan_warps(draws.geometry, source, next(iter(out.values())).device):
+        own = {name: take_rows(tensor, rows) for name, tensor in maps.items()}
+        bands = _render_alike(warp, own, kinds, out, targets[rows], hold_rgb=has_effects)
+        if has_effects:
+            pictures, masks = zip(*bands, strict=True)
+            # A plain warp may return a view of the caller's tensor, which effects would overwrite.
+            rgb = to_unit_float(_joined(pictures, -2), copy=warp.is_plain)
+            waiting.append(_Unfinished(rows, rgb, None if masks[0] is None else _joined(masks, -2)))
+        del warp, own, bands  # frees their temporaries
+    if waiting:
+        rows, rgb, valid = _together(waiting)
+        rgb = apply_effects(rgb, [effect[rows] for effect in draws.effects])
+        _write_picture(rgb, valid, out["rgb"], targets[rows])
+
+
 def _render_alike(
     warp: Warp,
     maps: Mapping[str, Tensor],
     kinds: Mapping[str, MapKind],
-    effects: list[Effect],
     out: Mapping[str, Tensor],
     targets: Rows,
-) -> None:
-    colours = [name for name in maps if kinds[name].name == "colour"]
-    needs_no_positions = warp.is_plain and len(colours) == len(maps) and "rays" not in out
-    for_effects: list[tuple[Tensor, Tensor | None]] = []
+    *,
+    hold_rgb: bool,
+) -> list[tuple[Tensor, Tensor | None]]:
+    """With `hold_rgb`, each band's `rgb` and `valid` are returned, and the former not written."""
+    only_colours = all(kinds[name].name == "colour" for name in maps)
+    needs_no_positions = warp.is_plain and only_colours and "rays" not in out
+    held = []
     for band in [warp] if needs_no_positions else warp.bands():
-        results = {name: band.resample(kinds[name], tensor) for name, tensor in maps.items()}
-        valid = results.pop("valid", band.valid)
-        if effects and "rgb" in results:  # they need the whole picture
-            for_effects.append((results.pop("rgb"), valid))
-        if "rays" in out:
-            results["rays"] = band.rays()
-        for name, values in results.items():
-            room = out[name][..., band.band, :]
-            if name in colours:
-                _write_picture(_masked(values, valid, copy=warp.is_plain), room, targets)
+        valid = band.resample(kinds["valid"], maps["valid"]) if "valid" in maps else band.valid
+        for name in (name for name in maps if name != "valid"):
+            values, room = band.resample(kinds[name], maps[name]), out[name][..., band.band, :]
+            if hold_rgb and name == "rgb":
+                held.append((values, valid))
+            elif kinds[name].name == "colour":
+                _write_picture(values, valid, room, targets)
             else:
                 put_rows(room, targets, values)
+        if "rays" in out:
+            with filling_rows(out["rays"][..., band.band, :], targets) as room:
+                band.rays(room)
         if "valid" in out:
             room = out["valid"][:, band.band]
             flags = room.new_ones(()) if valid is None else valid
             put_rows(room, targets, flags.expand(len(targets), *room.shape[1:]))
-    if for_effects:
-        pictures, masks = zip(*for_effects, strict=True)
-        # A plain warp may return a view of the caller's own tensor, which effects would overwrite.
-        rgb = apply_effects(to_unit_float(_joined(pictures), copy=warp.is_plain), effects)
-        valid = None if masks[0] is None else _joined(masks)
-        _write_picture(_masked(rgb, valid, copy=False), out["rgb"], targets)
+    return held
 
 
-def _joined(bands: Any) -> Tensor:
-    return cast(Tensor, bands[0]) if len(bands) == 1 else torch.cat(bands, dim=-2)
+def _joined(pieces: Sequence[Any], axis: int) -> Tensor:
+    return cast(Tensor, pieces[0]) if len(pieces) == 1 else torch.cat(list(pieces), dim=axis)
 
 
-def _masked(picture: Tensor, valid: Tensor | None, *, copy: bool) -> Tensor:
-    return picture if valid is None else to_unit_float(picture, copy=copy).mul_(valid[:, None])
+def _together(groups: Sequence[_Unfinished]) -> _Unfinished:
+    """Effects then run once, however many forms of lens there are."""
+    if len(groups) == 1:
+        return groups[0]
+    masks = [
+        torch.ones_like(rgb[:, 0], dtype=torch.bool) if valid is None else valid
+        for _, rgb, valid in groups
+    ]
+    rows = np.concatenate([group.rows for group in groups])
+    return _Unfinished(rows, torch.cat([group.rgb for group in groups]), torch.cat(masks))
 
 
-def _write_picture(picture: Tensor, out: Tensor, rows: Rows) -> None:
-    if (picture.dtype, out.dtype) == (torch.uint8, torch.float32) and (run := as_slice(rows)):
-        out[run].copy_(picture).div_(255)  # no full-size float in between
-    elif picture.dtype == out.dtype:
+def _write_picture(picture: Tensor, valid: Tensor | None, out: Tensor, rows: Rows) -> None:
+    """Black where it is not valid. `picture` is left as it is."""
+    if valid is None and picture.dtype == out.dtype:
         put_rows(out, rows, picture)
-    else:
-        unit = picture / 255 if picture.dtype == torch.uint8 else picture
-        put_rows(out, rows, (unit * 255).round_() if out.dtype == torch.uint8 else unit)
+        return
+    with filling_rows(out, rows) as room:
+        if valid is None and (picture.dtype, out.dtype) == (torch.uint8, torch.float32):
+            divide_levels(picture, room)
+            return
+        unit = to_unit_float(picture) if picture.dtype == torch.uint8 else picture.float()
+        if out.dtype == torch.uint8:
+            room.copy_((unit * (255 if valid is None else 255.0 * valid[:, None])).round_())
+        elif valid is None:
+            room.copy_(unit)
+        else:
+            torch.mul(unit, valid[:, None], out=room)

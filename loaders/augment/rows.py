@@ -1,6 +1,7 @@
 """Moving host values to the device, and picking rows by host indices, with no synchronisation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,14 @@ from shardify.common.arrays import Array
 Rows = NDArray[np.intp]
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
+CPU_LIKE = {"cpu"}
+"""Tests empty this, to take an accelerator's ways on the CPU."""
+
+
+def runs_on_cpu(device: torch.device) -> bool:
+    """Asked wherever the CPU is faster by another way than an accelerator."""
+    return device.type in CPU_LIKE
+
 
 def upload(values: Array, device: torch.device) -> Tensor:
     """Floats arrive as float32."""
@@ -23,9 +32,12 @@ def upload(values: Array, device: torch.device) -> Tensor:
 
 def upload_exact(values: Array, device: torch.device) -> Tensor:
     """On the CPU, the result shares the memory of `values`."""
-    tensor = torch.from_numpy(values)
-    if device.type == "cpu":
-        return tensor
+    return move(torch.from_numpy(values), device)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
     if device.type == "cuda":  # a copy from pageable memory would wait for the stream
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
@@ -57,6 +69,16 @@ def put_rows(tensor: Tensor, rows: Rows, values: Tensor) -> None:
         tensor[run].copy_(values)
     else:
         tensor.index_copy_(0, upload(rows, tensor.device), values.to(tensor.dtype))
+
+
+@contextmanager
+def filling_rows(tensor: Tensor, rows: Rows) -> Iterator[Tensor]:
+    """Room to write those rows to: the rows themselves, if they are consecutive."""
+    if run := as_slice(rows):
+        yield tensor[run]
+    else:
+        yield (room := tensor.new_empty(len(rows), *tensor.shape[1:]))
+        put_rows(tensor, rows, room)
 
 
 def group_rows(keys: Array) -> dict[tuple[Any, ...], Rows]:

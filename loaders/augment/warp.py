@@ -1,33 +1,31 @@
 """A Geometry on the device: the one mapping that all of a frame's fields, and tracks, share."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from loaders.augment.cameras import Lenses
 from loaders.augment.geometry import Geometry
+from loaders.augment.lens_table import LensTable
 from loaders.augment.pictures import centre_crop, crop_and_resize, reduce_for_warp, warp_reduced
-from loaders.augment.rows import Rows, columns, group_rows, upload
-from shardify.common.arrays import Array, Floats, Size
+from loaders.augment.rows import Rows, columns, group_rows, runs_on_cpu, upload
+from shardify.common.arrays import Floats, Size
 from shardify.common.lazy import lazy
 from shardify.kinds import MapKind, PixelMapping
 from shardify.kinds.mapping import Points
-from shardify.lenses import OpenCv, Projection, lens_models
+from shardify.lenses import LensModel, Projection, RadialLens
 from shardify.lenses.base import Direction
+from shardify.lenses.mixture import lens_of
 from shardify.lenses.projection import at_unit_depth
+from shardify.lenses.radial import squared_length
 
 BAND_PIXELS = 140_000
 """On the CPU a large output is made in bands, whose temporaries stay small and in the cache."""
-
-_SCALES_AND_SHIFTS = (0, 1, 0, 1), (0, 1, 2, 2)
-
-
-class _Case(NamedTuple):
-    plain: bool
-    """Only the centre crop and a resize."""
-    new_lens: bool
+FAR_OUTSIDE = 1e3
+"""A normalised position that no picture reaches. It stands for nowhere, since NaN has no pixel."""
 
 
 class Warp(PixelMapping):
@@ -38,36 +36,32 @@ class Warp(PixelMapping):
         geometry: Geometry,
         source: Size,
         device: torch.device,
-        case: _Case,
+        is_plain: bool,
         band: slice = slice(None),
-        prepared: dict[int, tuple[Tensor, Any]] | None = None,
+        shared: dict[Any, Any] | None = None,
     ) -> None:
-        super().__init__(torch, source)
-        self.geometry, self.band = geometry, band
+        super().__init__(torch, source, geometry.size, shared)
+        self.geometry, self._device = geometry, device
+        self.is_plain = is_plain
+        """Only the centre crop and a resize."""
+        self.band = band
         """The rows of the output that it makes."""
-        self._device, self._case = device, case
-        self._prepared = {} if prepared is None else prepared
-        self._is_identity = case.plain and geometry.size == source
-
-    @property
-    def is_plain(self) -> bool:
-        return self._case.plain
 
     def bands(self) -> Iterator["Warp"]:
-        height, width = self.geometry.size
-        count = -(-height * width // BAND_PIXELS) if self._device.type == "cpu" else 1
+        height, width = self.size
+        count = -(-height * width // BAND_PIXELS) if runs_on_cpu(self._device) else 1
         rows = -(-height // count)
         for top in range(0, height, rows):
             band = slice(top, top + rows)
-            yield Warp(self.geometry, self.source, self._device, self._case, band, self._prepared)
+            yield Warp(self.geometry, self.source, self._device, self.is_plain, band, self._shared)
 
     def resample(self, kind: MapKind, maps: Tensor) -> Tensor:
         """(N, [C,] H, W) to the output's. Pictures are not masked yet, and may be views."""
-        if self._is_identity and maps.shape[-2:] == self.source:
+        if self.is_plain and maps.shape[-2:] == self.source == self.size:
             return maps[..., self.band, :]
         if kind.name == "colour":
             return self.bicubic(maps)
-        result: Tensor = kind.resample(self, self._once(maps, _packed))
+        result: Tensor = kind.resample(self, self.prepared("packed", maps, _packed))
         if self.geometry.flipped.any():
             kind.mirror(result, self._mirror_signs)
         if self.valid is None:
@@ -75,26 +69,26 @@ class Warp(PixelMapping):
         none = result.new_full((), kind.none if result.is_floating_point() else 0)
         return result.where(self.valid[:, None] if result.ndim == 4 else self.valid, none)
 
-    def rays(self) -> Tensor:
-        """(N, 3, h, w), of unit length."""
+    def rays(self, out: Tensor) -> None:
+        """Fill (N, 3, h, w) with directions of unit length."""
         x, y, z = self.directions
-        scale = (x * x + y * y).add_(z * z).rsqrt_()
-        is_one = isinstance(z, float) and z == 1
-        return torch.stack([x * scale, y * scale, scale if is_one else z * scale], dim=1)
+        squares = squared_length(x, y)
+        scale = (squares.add_(z * z) if isinstance(z, float) else squares.addcmul_(z, z)).rsqrt_()
+        for component, room in zip((x, y, z), out.unbind(1), strict=True):
+            torch.mul(scale, component, out=room)
 
     @lazy
     def valid(self) -> Tensor | None:
         """None if every pixel is."""
-        if self._case.plain:
-            return None
-        (x, y), (height, width) = self._positions, self.source
-        return (x >= 0) & (x <= width) & (y >= 0) & (y <= height)  # type: ignore[no-any-return]
+        return None if self.is_plain else torch.maximum(*self._grid.abs().unbind(1)) <= 1
 
     @lazy
     def directions(self) -> Direction:
         """Each output pixel's; NaN if the camera does not tell."""
-        projection = _projection(self.geometry, self.geometry.K, self._device, self._case.new_lens)
-        return projection.unproject(*self.pixels())
+        camera, table = self.once("camera", self._solve_lens)
+        if table is None:
+            return camera.unproject(*self._pixels)
+        return table.directions(*camera.normalised(*self._pixels))
 
     def pixels(self) -> Points:
         return self._pixels
@@ -103,83 +97,125 @@ class Warp(PixelMapping):
         return self._positions
 
     def frame_numbers(self) -> Tensor:
-        return torch.arange(len(self.geometry.box), device=self._device)[:, None, None]
+        count = len(self.geometry.box)
+        return torch.arange(count, dtype=torch.int32, device=self._device)[:, None, None]
 
     def in_next_frame(self, x: Tensor, y: Tensor) -> Points:
         following = self.geometry.following
         assert following, "a kind that calls this must set `looks_ahead`"
-        if not following.new_lens.any():
-            return self._transformed(following.image_from_source, x, y)
-        # The frames without a new lens have zeros for one, and may have no K.
-        K = np.where(following.new_lens[:, None, None], following.K, np.eye(3))
-        x, y = self._transformed(np.linalg.inv(K) @ following.image_from_source, x, y)
-        return _projection(following, K, self._device, True).project(x, y, 1.0)
+        if not following.new_lens[0]:
+            return self._camera(following.image_from_source).project(x, y, 1.0)
+        source = self._camera(_source_from_plane(following), following.undone)
+        return self._camera(following.K, following.lenses).project(*source.unproject(x, y))
 
     def bicubic(self, pictures: Tensor) -> Tensor:
         """As uint8, or as float32 in [0, 1]."""
         geometry = self.geometry
-        if self._case.plain and pictures.shape[-2:] == self.source:
-            resized = self._once(pictures, lambda p: crop_and_resize(p, geometry))
-            return resized[..., self.band, :]  # type: ignore[no-any-return]
-        reduced = self._once(pictures, lambda p: reduce_for_warp(p, geometry, self.source))
-        return warp_reduced(reduced, *self._positions, self.source)
+        if self.is_plain and pictures.shape[-2:] == self.source:
+            resized = self.prepared("resized", pictures, lambda p: crop_and_resize(p, geometry))
+            return resized[..., self.band, :]
+        reduced = self.prepared(
+            "reduced", pictures, lambda p: reduce_for_warp(p, geometry, self.source)
+        )
+        return warp_reduced(reduced, self._grid)
 
     @lazy
     def _pixels(self) -> Points:
-        height, width = self.geometry.size
-        centres = torch.arange(max(height, width), dtype=torch.float32, device=self._device) + 0.5
+        height, width = self.size
+        centres = self.once("centres", self._count_centres)
         return centres[None, None, :width], centres[None, :height, None][:, self.band]
+
+    def _count_centres(self) -> Tensor:
+        return torch.arange(0.5, max(self.size), dtype=torch.float32, device=self._device)
+
+    @lazy
+    def _points(self) -> Points:
+        """The output's pixels, one scale and shift away from their places in the source."""
+        if not self.geometry.new_lens[0]:
+            return self._pixels
+        x, y, z = self.directions
+        if undone := self.once("undone", lambda: self._lens(self.geometry.undone)):
+            u, v, seen = undone.project(torch, x, y, z)
+            return u.where(seen, FAR_OUTSIDE), v.where(seen, FAR_OUTSIDE)
+        if self.once("camera", self._solve_lens)[1] is None:  # only a table never gives NaN
+            x, y = x.nan_to_num(FAR_OUTSIDE), y.nan_to_num(FAR_OUTSIDE)
+        if isinstance(z, float):
+            return at_unit_depth(torch, (x, y, z))
+        ahead = z.clamp(min=1 / FAR_OUTSIDE)
+        return x / ahead, y / ahead
 
     @lazy
     def _positions(self) -> Points:
-        source_from_image = np.linalg.inv(self.geometry.image_from_source)
-        if not self._case.new_lens:
-            return self._transformed(source_from_image, *self._pixels)
-        # The source is a pinhole image.
-        x, y = at_unit_depth(torch, self.directions)
-        return self._transformed(source_from_image @ self.geometry.K, x, y)
+        return self.once("positions", lambda: self._to_source(np.eye(3))).project(
+            *self._points, 1.0
+        )
+
+    @lazy
+    def _grid(self) -> Tensor:
+        """(N, 2, h, w): the positions, from -1 to 1 across the source."""
+        height, width = self.source
+        grid_from_source = np.array([[2 / width, 0, -1], [0, 2 / height, -1], [0, 0, 1]])
+        to_grid = self.once("grid", lambda: self._to_source(grid_from_source))
+        (x, y), (across, down) = self._points, self._pixels
+        grid: Tensor = x.new_empty(len(self.geometry.box), 2, down.shape[1], across.shape[2])
+        shape = grid[:, 0].shape
+        torch.addcmul(to_grid.cx, x.expand(shape), to_grid.fx, out=grid[:, 0])
+        torch.addcmul(to_grid.cy, y.expand(shape), to_grid.fy, out=grid[:, 1])
+        return grid
 
     @lazy
     def _mirror_signs(self) -> Tensor:
         return upload(np.where(self.geometry.flipped, -1.0, 1.0)[:, None, None], self._device)
 
-    def _transformed(self, affine: Array, x: Tensor, y: Tensor) -> Points:
-        table = affine[(slice(None), *_SCALES_AND_SHIFTS)]
-        scale_x, scale_y, shift_x, shift_y = columns(table, self._device, 3)
-        return x * scale_x + shift_x, y * scale_y + shift_y
+    def _to_source(self, then: Floats) -> Projection:
+        """From `_points` to the source's pixels, and on through the affine map `then`."""
+        geometry = self.geometry
+        if geometry.new_lens[0]:
+            return self._camera(then @ _source_from_plane(geometry))
+        return self._camera(then @ np.linalg.inv(geometry.image_from_source))
 
-    def _once(self, maps: Tensor, prepare: Callable[[Tensor], Any]) -> Any:
-        """Work on the whole source, which all bands share."""
-        if id(maps) not in self._prepared:
-            self._prepared[id(maps)] = maps, prepare(maps)
-        return self._prepared[id(maps)][1]
+    def _solve_lens(self) -> tuple[Projection, LensTable | None]:
+        geometry = self.geometry
+        camera = self._camera(geometry.K, geometry.lenses)
+        if isinstance(camera.lens, RadialLens) and geometry.fits_table().all():
+            return camera, LensTable(camera.lens, geometry.reach, self.size, self._device)
+        return camera, None
+
+    def _camera(self, K: Floats, lenses: Lenses | None = None) -> Projection:
+        """Without `lenses`, it serves for any scale and shift."""
+        fx, fy, cx, cy = columns(K[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._device, 3)
+        return Projection(torch, fx, fy, cx, cy, self._lens(lenses) if lenses else None)
+
+    def _lens(self, lenses: Lenses) -> LensModel | None:
+        if lenses.is_none.all():
+            return None
+        return lens_of(torch, lenses.forms, None, columns(lenses.parameters, self._device, 3))
 
 
 def plan_warps(
     geometry: Geometry, source: Size, device: torch.device
 ) -> Iterator[tuple[Rows, Warp]]:
-    """Sort frames by what they need. That depends on each frame alone, never on its batch."""
+    """Sort frames by what they need."""
     plain = (geometry.box == centre_crop(source, geometry.size)).all(axis=1)
     plain &= ~geometry.new_lens & ~geometry.flipped
+    needs = _lens_needs(geometry)
     if geometry.following:
         plain &= ~geometry.following.new_lens
-    needs = [plain, geometry.new_lens, geometry.lens_model, geometry.lens_parameters != 0]
-    for (is_plain, is_new, *_), rows in group_rows(np.column_stack(needs)).items():
-        yield rows, Warp(geometry[rows], source, device, _Case(bool(is_plain), bool(is_new)))
+        needs += _lens_needs(geometry.following)
+    for (is_plain, *_), rows in group_rows(np.column_stack([plain, *needs])).items():
+        yield rows, Warp(geometry[rows], source, device, bool(is_plain))
 
 
-def _projection(geometry: Geometry, K: Floats, device: torch.device, drawn: bool) -> Projection:
-    """For frames of one lens model. Parameters that are 0 in all of them stay plain zeros."""
-    parameters = geometry.lens_parameters
-    used = np.flatnonzero(parameters.any(axis=0)).tolist()
-    table = np.column_stack([K[(slice(None), *_SCALES_AND_SHIFTS)], parameters[:, used]])
-    fx, fy, cx, cy, *uploaded = columns(table, device, 3)
-    lens = None
-    if drawn or geometry.has_lens.any():
-        model = OpenCv if drawn else lens_models()[geometry.lens_model[0]]
-        by_place = dict(zip(used, uploaded, strict=True))
-        lens = model.from_padded(by_place.get(place, 0.0) for place in range(parameters.shape[1]))
-    return Projection(torch, fx, fy, cx, cy, lens, known_invertible=drawn)
+def _lens_needs(geometry: Geometry) -> list[Any]:
+    needs: list[Any] = [geometry.new_lens]
+    for lenses in (geometry.lenses, geometry.undone):
+        needs += [lenses.model, lenses.parameters != 0]
+    return needs
+
+
+def _source_from_plane(geometry: Geometry) -> Floats:
+    """The source's K, with fx negated for a flipped frame."""
+    return np.linalg.inv(geometry.image_from_source) @ geometry.K
 
 
 def _packed(maps: Tensor) -> Tensor:

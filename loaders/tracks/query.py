@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loaders.augment.render import full_precision
-from loaders.augment.rows import Allocate
+from loaders.augment.rows import Allocate, move
 from loaders.tracks.follow import follow_points
 from loaders.tracks.views import CAMERA_KEYS, View
 from shardify.common.errors import SettingError
@@ -65,12 +65,12 @@ def query_tracks(
     shape: Sequence[int] = (height, width)
     places = None
     if pixels is not None:
-        pixels = torch.as_tensor(pixels)
+        pixels = pixels if isinstance(pixels, Tensor) else torch.as_tensor(pixels, device="cpu")
         if pixels.is_floating_point() or pixels.shape[-1] != 2:
             raise SettingError(
                 "`pixels` must hold integer (column, row) pairs: (P, 2) or (B, P, 2)."
             )
-        column, row = pixels.to(batch["K"].device).long().expand(count, -1, 2).unbind(-1)
+        column, row = move(pixels, batch["K"].device).long().expand(count, -1, 2).unbind(-1)
         places, shape = row.clamp(0, height - 1) * width + column.clamp(0, width - 1), row.shape[1:]
 
     with torch.no_grad(), full_precision(batch["K"].device):
@@ -150,8 +150,7 @@ def decode_tracks(
 
 
 def visible_in(view: View, world: Tensor) -> Tensor:
-    points = view.to_camera(world)
-    return view.sees(*view.project(points), points[:, 2])
+    return view.sees(view.to_camera(world))
 
 
 def _pick(maps: Tensor, places: Tensor | None) -> Tensor:

@@ -133,12 +133,12 @@ class TrackStage(OptionalStage):
         self, batch: Mapping[str, Tensor], layers: Tensor, plane: Tensor, geometry: Geometry
     ) -> dict[str, Tensor]:
         empty, query = self.context.transfer.empty, self._settings.track_query
-        models = np.unique(geometry.lens_model).tolist() if geometry.has_lens.any() else []
+        forms = geometry.lenses.forms
         x, y = plane.flatten(2)
         tracks, valid = decode_tracks(batch, layers, query, plane=(x, y), empty=empty)
         visible = empty((*tracks.shape[:2], tracks.shape[3]), torch.bool)
         for time in range(self._settings.clip_length):
-            seen = visible_in(View(batch, time, models), tracks[:, time])
+            seen = visible_in(View(batch, time, forms), tracks[:, time])
             torch.logical_and(seen, valid, out=visible[:, time])
         found = {"tracks": tracks, "tracks_valid": valid, "tracks_visible": visible}
         return {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}

@@ -1,13 +1,14 @@
 """Between a frame's pixels and the world. Points are (N, 3, P); no matrix product rounds them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loaders.projection import projection_of, to_camera
 from shardify.kinds.mapping import Points
-from shardify.lenses import Projection, lens_models
+from shardify.lenses.mixture import Forms
 from shardify.lenses.projection import at_unit_depth
 
 DEPTH_TOLERANCE = 0.004
@@ -21,72 +22,49 @@ CAMERA_KEYS = ("K", "lens_model", "lens_parameters", "world_from_camera")
 class View:
     """One frame of each of N shots."""
 
-    def __init__(
-        self, batch: Mapping[str, Tensor], time: int, models: Sequence[int] | None = None
-    ) -> None:
-        """`batch`'s tensors are (N, T, ...).
-
-        `models` are the lens models that occur, if the host knows; none for pinholes alone.
-        """
+    def __init__(self, batch: Mapping[str, Tensor], time: int, forms: Forms | None = None) -> None:
+        """`batch`'s tensors are (N, T, ...). `forms` are those of its lenses, if the host knows."""
         self.depth = batch["depth"][:, time]
-        K = batch["K"][:, time, :, :, None]
-        pinhole = K[:, 0, 0], K[:, 1, 1], K[:, 0, 2], K[:, 1, 2]
-        self._model = batch["lens_model"][:, time, None]
-        self._projections = {0: Projection(torch, *pinhole, None)}
-        if models is None or len(models):
-            known, parameters = lens_models(), batch["lens_parameters"][:, time, :, None].unbind(1)
-            self._projections = {
-                model: Projection(torch, *pinhole, known[model].from_padded(parameters))
-                for model in (range(len(known)) if models is None else models)
-            }
-        pose = batch["world_from_camera"][:, time, :3, :, None]
-        self._rotation, self.position = pose[:, :, :3], pose[:, :, 3]
+        K, models, parameters, self._pose = (batch[key][:, time] for key in CAMERA_KEYS)
+        self._projection = projection_of(K, models, parameters, forms)
+        self.position = self._pose[:, :3, 3:]
 
     def unproject(self, columns: Tensor, rows: Tensor) -> Points:
         """Where the rays of these pixels meet z = 1; NaN where the lens has no inverse."""
-        x, y = columns + 0.5, rows + 0.5
-        return self._by_model(lambda projection: at_unit_depth(torch, projection.unproject(x, y)))
+        return at_unit_depth(torch, self._projection.unproject(columns + 0.5, rows + 0.5))
 
     def offsets(self, x: Tensor, y: Tensor, depth: Tensor) -> Tensor:
         """From the camera's position, in the world's axes. All three are (N, P)."""
-        right, down, forward = self._rotation.unbind(2)
+        right, down, forward = self._pose[:, :3, :3, None].unbind(2)
         directions = torch.addcmul(forward, right, x[:, None]).addcmul_(down, y[:, None])
         return directions.mul_(depth[:, None])
 
     def to_camera(self, world: Tensor) -> Tensor:
-        (x, y, z), rows = (world - self.position).chunk(3, dim=1), self._rotation.unbind(1)
-        return (rows[0] * x).addcmul_(rows[1], y).addcmul_(rows[2], z)
+        return to_camera(self._pose, world)
 
-    def project(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self, points: Tensor) -> Points:
         """Pixel positions of camera-frame points; NaN where the lens does not see."""
-        return self._by_model(lambda projection: projection.project(*points.unbind(1)))
+        return self._projection.project(*points.unbind(1))
 
-    def _by_model(self, compute: Callable[[Projection], Points]) -> Points:
-        (_, first), *others = self._projections.items()
-        x, y = compute(first)
-        for model, projection in others:
-            own_x, own_y = compute(projection)
-            x, y = own_x.where(self._model == model, x), own_y.where(self._model == model, y)
-        return x, y
-
-    def sees(self, u: Tensor, v: Tensor, z: Tensor) -> Tensor:
-        """Whether points that project to (u, v) at depth z are in the frame and not hidden."""
-        height, width = self.depth.shape[1:]
-        grid = torch.stack([u * (2 / width) - 1, v * (2 / height) - 1], dim=-1).nan_to_num_(2, 2, 2)
-        limit = functional.grid_sample(
-            self._farthest()[:, None], grid[:, None].clamp_(-2, 2), "nearest", align_corners=False
-        )
-        return z <= limit[:, 0, 0].where(limit[:, 0, 0] > 0, -torch.inf)
+    def sees(self, points: Tensor) -> Tensor:
+        """Whether camera-frame points are in the frame and not hidden."""
+        (height, width), own = self.depth.shape[1:], self._projection
+        x, y, z = points.unbind(1)
+        u, v, in_view = own.lens.project(torch, x, y, z) if own.lens else (x / z, y / z, None)
+        grid = points.new_empty(len(points), 2, 1, points.shape[2])
+        torch.addcmul(own.cx * (2 / width) - 1, u, own.fx * (2 / width), out=grid[:, 0, 0])
+        torch.addcmul(own.cy * (2 / height) - 1, v, own.fy * (2 / height), out=grid[:, 1, 0])
+        grid = grid.nan_to_num_(2, 2, 2).movedim(1, -1)
+        limit = functional.grid_sample(self._farthest()[:, None], grid, "nearest", "zeros", False)
+        seen = (z <= limit[:, 0, 0]).logical_and_(z > 0)
+        return seen if in_view is None else seen.logical_and_(in_view)
 
     def _farthest(self) -> Tensor:
         """How deep a point in each pixel may lie and still be on the surface seen there."""
         depth = self.depth
         padded = functional.pad(depth, (1, 1, 1, 1))
-        across = torch.minimum(
-            (padded[:, 1:-1, 2:] - depth).abs_(), (padded[:, 1:-1, :-2] - depth).abs_()
-        )
-        down = torch.minimum(
-            (padded[:, 2:, 1:-1] - depth).abs_(), (padded[:, :-2, 1:-1] - depth).abs_()
-        )
-        slope = across.add_(down).minimum(depth * MAX_SLOPE)
+        across = (padded[:, 1:-1, 1:] - padded[:, 1:-1, :-1]).abs_()
+        down = (padded[:, 1:, 1:-1] - padded[:, :-1, 1:-1]).abs_()
+        slope = torch.minimum(across[..., 1:], across[..., :-1])
+        slope = slope.add_(torch.minimum(down[:, 1:], down[:, :-1])).minimum(depth * MAX_SLOPE)
         return slope.mul_(SLOPE_SHARE).add_(depth, alpha=1 + DEPTH_TOLERANCE)

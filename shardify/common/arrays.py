@@ -23,3 +23,15 @@ def as_type(values: AnyArray, dtype: Any) -> AnyArray:
     if isinstance(values, np.ndarray):
         return values.astype(dtype, copy=False)
     return values.to(dtype)
+
+
+def add_product(base: AnyArray, one: AnyArray, other: AnyArray) -> AnyArray:
+    """base + one * other. On tensors it is a single pass over memory."""
+    if hasattr(base, "addcmul") and hasattr(one, "addcmul"):
+        return base.addcmul(one, other) if hasattr(other, "addcmul") else base.add(one, alpha=other)
+    return base + one * other
+
+
+def mix(start: AnyArray, end: AnyArray, weight: AnyArray) -> AnyArray:
+    """From `start` at weight 0 to `end` at 1. On tensors it is a single pass over memory."""
+    return start.lerp(end, weight) if hasattr(start, "lerp") else start + weight * (end - start)

@@ -56,8 +56,8 @@ def read_cameras(rows_of: Sequence[tuple[Index, Ints]], *, extrapolated: bool = 
 def lens_keys(models: Ints, parameters: Floats) -> Cameras:
     """`distortion` is NaN for a lens that its four numbers cannot express."""
     distortion = parameters[:, :4]
-    if models.any():
-        distortion = np.where(models[:, None] == 0, distortion, np.nan)
+    if (other := (models != 0) | (np.abs(parameters[:, 4:]) > 0).any(axis=1)).any():
+        distortion = np.where(other[:, None], np.nan, distortion)
     return {"lens_model": models, "lens_parameters": parameters, "distortion": distortion}
 
 

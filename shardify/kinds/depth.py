@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from shardify.common.arrays import AnyArray, Array, Pixels, Size, as_type
 from shardify.common.errors import SettingError
 from shardify.kinds.base import Conventions, MapKind, require
 from shardify.kinds.mapping import PixelMapping
+from shardify.kinds.taps import Taps
 
 PLANE_TOLERANCE = 0.01
 """Inverse depth that bends by more than this share of itself within a pixel is an edge."""
+MAX_CELLS_PER_PIXEL = 2
+"""Up to here, testing all the source's cells is cheaper than testing those that the output uses."""
 FAR_TO_NEAR_COLOURS = np.array([[30, 20, 80], [50, 110, 160], [60, 190, 140], [250, 230, 60]])
 
 
@@ -53,29 +57,14 @@ class Depth(MapKind):
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
         """Bilinear in 1 / z, which is exact on planes; nearest at edges and holes."""
         xp, taps = mapping.xp, mapping.taps(maps)
-        maps = as_type(maps, xp.float32)
-
-        def inverse(step: AnyArray) -> AnyArray:
-            return 1 / taps.take(maps, step)  # a hole gives infinity, which fails every test below
-
-        nearest = taps.take(maps)
-        here = 1 / nearest
-        tolerance = PLANE_TOLERANCE * here
-        smooth, slopes = nearest > 0, []
-        for axis in (taps.across, taps.down):
-            behind, ahead, beyond = inverse(axis.behind), inverse(axis.ahead), inverse(axis.beyond)
-            slope = ahead - here
-            # A steep plane is told from a step by going on at the same slope, on either side.
-            smooth = smooth & (
-                (abs(slope) <= tolerance)
-                | (abs(slope - (here - behind)) <= tolerance)
-                | (abs(slope - (beyond - ahead)) <= tolerance)
-            )
-            slopes.append(slope)
-        twist = inverse(taps.across.ahead + taps.down.ahead) - here - slopes[0] - slopes[1]
-        blend = here + taps.across.weight * (slopes[0] + taps.down.weight * twist)
-        blend = blend + taps.down.weight * slopes[1]
-        return xp.where(smooth & (abs(twist) <= tolerance) & (blend > 0), 1 / blend, nearest)
+        maps = mapping.prepared("float32", maps, lambda own: as_type(own, xp.float32))
+        if math.prod(maps.shape[-2:]) <= MAX_CELLS_PER_PIXEL * math.prod(mapping.size):
+            inverse, cells = mapping.prepared("cells", maps, lambda own: _all_cells(xp, own))
+            corners, planar = taps.corners(inverse), taps.corner(cells, 0, 0)
+        else:
+            corners, planar = _cells_at(xp, taps, maps)
+        blend = taps.blend(corners)
+        return xp.where(planar & (blend > 0), xp.reciprocal(blend), taps.take(maps))
 
     def shrunk(self, array: Array, size: Size) -> Array:
         depth = array.astype(np.float32)
@@ -90,3 +79,46 @@ class Depth(MapKind):
         channels = [np.interp(closeness, stops, levels) for levels in FAR_TO_NEAR_COLOURS.T]
         colours = np.stack(channels, axis=-1) * known[..., None]
         return colours.astype(np.uint8), f"{near:.1f} to {far:.0f} m"
+
+
+# A cell lies on one plane if 1 / z does not twist in it, and along each axis is level or goes on
+# at the same slope to one side: that tells a steep plane from a step. A hole gives infinity, which
+# fails. Both functions below apply this one test.
+
+
+def _all_cells(xp: ModuleType, depth: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """1 / z, and for each pixel whether the cell that begins there lies on one plane."""
+    inverse = xp.reciprocal(depth)
+
+    def slopes_and_bends(rows: AnyArray) -> tuple[AnyArray, AnyArray]:
+        slopes = rows[..., 1:] - rows[..., :-1]
+        bends, changes = abs(slopes), abs(slopes[..., 1:] - slopes[..., :-1])
+        for side in (bends[..., 1:], bends[..., :-1]):
+            xp.minimum(side, changes, out=side)
+        return slopes, bends
+
+    slopes, across = slopes_and_bends(inverse)
+    down = slopes_and_bends(inverse[..., :-1].swapaxes(1, 2))[1].swapaxes(1, 2)
+    twists, planar = slopes[:, 1:] - slopes[:, :-1], xp.zeros_like(depth, dtype=bool)
+    planar[:, :-1, :-1] = _is_planar(xp, inverse[:, :-1, :-1], across[:, :-1], down, twists)
+    return inverse, planar
+
+
+def _cells_at(xp: ModuleType, taps: Taps, depth: AnyArray) -> tuple[list[AnyArray], AnyArray]:
+    """1 / z at the corners of the taps' cells, and whether each lies on one plane."""
+    first, right, below, last = corners = [xp.reciprocal(z) for z in taps.corners(depth)]
+
+    def slope_and_bend(second: AnyArray, across: int, down: int) -> tuple[AnyArray, AnyArray]:
+        before, beyond = (xp.reciprocal(taps.corner(depth, n * across, n * down)) for n in (-1, 2))
+        slope = second - first
+        change = xp.minimum(abs(first - before - slope), abs(beyond - second - slope))
+        return slope, xp.minimum(abs(slope), change)
+
+    (slope, across), (_, down) = slope_and_bend(right, 1, 0), slope_and_bend(below, 0, 1)
+    return corners, _is_planar(xp, first, across, down, last - below - slope)
+
+
+def _is_planar(
+    xp: ModuleType, inverse: AnyArray, across: AnyArray, down: AnyArray, twist: AnyArray
+) -> AnyArray:
+    return xp.maximum(xp.maximum(across, down), abs(twist)) < PLANE_TOLERANCE * inverse

@@ -27,7 +27,7 @@ class Flow(MapKind):
 
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
         """Both ends of each vector go through the mapping, which also mirrors them."""
-        dx, dy = _sample(mapping, maps)
+        dx, dy = _sample(mapping, maps).swapaxes(0, 1)
         x, y = mapping.positions()
         end_x, end_y = mapping.in_next_frame(
             x + dx * (mapping.source[1] / maps.shape[-1]),
@@ -48,13 +48,12 @@ class Flow(MapKind):
         return (255 * np.nan_to_num(colours)).astype(np.uint8), f"up to {longest:.1f} px"
 
 
-def _sample(mapping: PixelMapping, flow: AnyArray) -> list[AnyArray]:
+def _sample(mapping: PixelMapping, flow: AnyArray) -> AnyArray:
     """Bilinear; nearest at edges and holes."""
     taps = mapping.taps(flow)
-    blend = nearest = taps.components(flow)
+    first, *others = corners = taps.corners(flow)
     smooth: AnyArray = True
-    for step, weight in taps.corners(extrapolate=True)[1:]:
-        changes = [a - b for a, b in zip(taps.components(flow, step), nearest, strict=True)]
-        smooth = smooth & (abs(changes[0]) + abs(changes[1]) <= SAME_MOTION_PIXELS)
-        blend = [total + weight * change for total, change in zip(blend, changes, strict=True)]
-    return [mapping.xp.where(smooth, *pair) for pair in zip(blend, nearest, strict=True)]
+    for other in others:
+        change = abs(other - first)
+        smooth = smooth & (change[:, :1] + change[:, 1:] <= SAME_MOTION_PIXELS)
+    return mapping.xp.where(smooth, taps.blend(corners), taps.take(flow))

@@ -1,23 +1,33 @@
 """From output pixels to source positions: made once for a frame, and shared by all its fields."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from types import ModuleType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from shardify.common.arrays import AnyArray, Size
 from shardify.kinds.taps import Taps
 
+T = TypeVar("T")
+
 Points = tuple[AnyArray, AnyArray]
 """(x, y), which broadcast to (N, h, w). Pixel centres lie at half-integers."""
 
 
 class PixelMapping(ABC):
-    def __init__(self, xp: ModuleType, source: Size) -> None:
+    def __init__(
+        self, xp: ModuleType, source: Size, size: Size, shared: dict[Any, Any] | None = None
+    ) -> None:
+        """Mappings that each make a part of one output have the same `shared`."""
         self.xp = xp
         """`numpy` or `torch`."""
         self.source = source
         """The size of the source picture. A map may be smaller."""
+        self.size = size
+        """That of the whole output."""
+        self._shared = {} if shared is None else shared
         self._taps: dict[Size, Taps] = {}
 
     @abstractmethod
@@ -40,6 +50,16 @@ class PixelMapping(ABC):
     def bicubic(self, pictures: AnyArray) -> AnyArray:
         """(N, 3, H, W) colours, resampled with antialiasing."""
 
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For work that all parts of the output share."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return cast(T, self._shared[key])
+
+    def prepared(self, name: str, maps: AnyArray, prepare: Callable[[AnyArray], T]) -> T:
+        """`prepare(maps)`, once for each `name`. Holding `maps` keeps their id from reuse."""
+        return self.once((name, id(maps)), lambda: (maps, prepare(maps)))[1]
+
     def taps(self, maps: AnyArray) -> Taps:
         """The pixels of `maps` around each position."""
         size = height, width = maps.shape[-2], maps.shape[-1]
@@ -55,26 +75,25 @@ class Resizing(PixelMapping):
     """A plain resize of one frame, in NumPy."""
 
     def __init__(self, source: Size, size: Size) -> None:
-        super().__init__(np, source)
-        self._size = size
+        super().__init__(np, source, size)
 
     def pixels(self) -> Points:
-        height, width = self._size
+        height, width = self.size
         return np.arange(width)[None, None] + 0.5, np.arange(height)[None, :, None] + 0.5
 
     def positions(self) -> Points:
         x, y = self.pixels()
-        return x * self.source[1] / self._size[1], y * self.source[0] / self._size[0]
+        return x * self.source[1] / self.size[1], y * self.source[0] / self.size[0]
 
     def frame_numbers(self) -> AnyArray:
         return np.zeros((1, 1, 1), np.int64)
 
     def in_next_frame(self, x: AnyArray, y: AnyArray) -> Points:
-        return x * self._size[1] / self.source[1], y * self._size[0] / self.source[0]
+        return x * self.size[1] / self.source[1], y * self.size[0] / self.source[0]
 
     def bicubic(self, pictures: AnyArray) -> AnyArray:
         from PIL import Image
 
         picture = Image.fromarray(np.moveaxis(pictures[0], 0, -1))
-        resized = picture.resize(self._size[::-1], Image.Resampling.BICUBIC)
+        resized = picture.resize(self.size[::-1], Image.Resampling.BICUBIC)
         return np.moveaxis(np.asarray(resized), -1, 0)[None]

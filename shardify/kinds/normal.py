@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from shardify.common.arrays import AnyArray, Array, Pixels, Size
+from shardify.common.arrays import AnyArray, Array, Pixels, Size, add_product
 from shardify.common.settings import one_of
 from shardify.kinds.base import Conventions, MapKind, NormalAxes, require
 from shardify.kinds.mapping import PixelMapping
@@ -52,17 +52,12 @@ class Normal(MapKind):
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
         """Bilinear; nearest at edges and holes."""
         xp, taps = mapping.xp, mapping.taps(maps)
-        (_, own_weight), *others = taps.corners(extrapolate=True)
-        nearest = taps.components(maps)
-        blend = [own_weight * component for component in nearest]
-        smooth: AnyArray = True
-        for step, weight in others:
-            other = taps.components(maps, step)
-            smooth = smooth & (_dot(nearest, other) >= SAME_SURFACE_COSINE)
-            blend = [total + weight * value for total, value in zip(blend, other, strict=True)]
-        length = xp.sqrt(_dot(blend, blend))
-        pairs = zip(blend, nearest, strict=True)
-        return xp.stack([xp.where(smooth, blended / length, own) for blended, own in pairs], 1)
+        first, *others = corners = taps.corners(maps)
+        cosines = [_dot(first, other) for other in others]
+        smooth = xp.minimum(xp.minimum(*cosines[:2]), cosines[2]) >= SAME_SURFACE_COSINE
+        blend = taps.blend(corners)
+        blend *= _dot(blend, blend)[:, None] ** -0.5
+        return xp.where(smooth[:, None], blend, taps.take(maps))
 
     def mirror(self, maps: AnyArray, sign: AnyArray) -> None:
         maps[:, 0] *= sign
@@ -75,5 +70,5 @@ class Normal(MapKind):
         return colours.astype(np.uint8), ""
 
 
-def _dot(a: list[AnyArray], b: list[AnyArray]) -> AnyArray:
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+def _dot(a: AnyArray, b: AnyArray) -> AnyArray:
+    return add_product(add_product(a[:, 0] * b[:, 0], a[:, 1], b[:, 1]), a[:, 2], b[:, 2])

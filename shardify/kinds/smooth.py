@@ -15,7 +15,7 @@ class Smooth(MapKind):
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
         """Bilinear, and so never outside the range of the source's values."""
         taps = mapping.taps(maps)
-        return sum(
-            taps.take(maps, step) * (weight[:, None] if maps.ndim == 4 else weight)
-            for step, weight in taps.corners(extrapolate=False)
-        )
+        across, down = ((w[:, None] if maps.ndim == 4 else w).clip(0, 1) for w in taps.weights)
+        shares = [row * column for row in (1 - down, down) for column in (1 - across, across)]
+        pairs = zip(taps.corners(maps), shares, strict=True)
+        return sum(corner * share for corner, share in pairs)

@@ -1,83 +1,98 @@
 """The source pixels around a set of positions, for NumPy arrays and torch tensors alike."""
 
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 
-from shardify.common.arrays import AnyArray, Size, as_type
+from shardify.common.arrays import AnyArray, Size, add_product, as_type, mix
 from shardify.common.lazy import lazy
 
-
-class Neighbours(NamedTuple):
-    """Along one axis: the steps from the nearest pixel to others, for `Taps.take`."""
-
-    behind: AnyArray
-    ahead: AnyArray
-    """The other pixel that a linear blend uses."""
-    beyond: AnyArray
-    weight: AnyArray
-    """Of the pixel ahead. It is negative in the outermost half pixel, so that planes stay exact."""
+CORNERS = (0, 0), (1, 0), (0, 1), (1, 1)
+"""Of a cell, as steps across and down."""
 
 
 class Taps:
+    """A position's cell is the square of four pixels that a bilinear blend uses.
+
+    Maps are (N, [C,] H, W), and are read without a copy if their channels lie last in memory.
+    """
+
     def __init__(
         self, xp: ModuleType, x: AnyArray, y: AnyArray, frame: AnyArray, size: Size
     ) -> None:
         """Positions (x, y) in maps of `size`; `frame` says in which. All broadcast to (N, h, w)."""
         self._xp, self._x, self._y = xp, x, y
         self._height, self._width = size
-        self._column = as_type(xp.floor(x), xp.int64).clip(0, self._width - 1)
-        self._row = as_type(xp.floor(y), xp.int64).clip(0, self._height - 1)
-        self._nearest = (frame * self._height + self._row) * self._width + self._column
+        # int32 halves the traffic, but NumPy would convert it again for each look-up.
+        is_small = xp is not np and len(frame) * size[0] * size[1] < 2**31
+        self._index_type = xp.int32 if is_small else xp.int64
+        self._first_pixel = as_type(frame, self._index_type) * (size[0] * size[1])
+
+    def take(self, maps: AnyArray) -> AnyArray:
+        """(N, [C,] h, w): the nearest pixels."""
+        return self._gather(maps, self._nearest, 0)
+
+    def corner(self, maps: AnyArray, across: int, down: int) -> AnyArray:
+        """(N, [C,] h, w): the pixels so many steps from each cell's first, or else the border's."""
+        width, height = self._width, self._height
+        if (across, down) in CORNERS:
+            step = across * (width > 1) + down * width * (height > 1)
+            return self._gather(maps, self._cell, step)
+        (column, _), (row, _) = self._across, self._down
+        column = (column + across).clip(0, width - 1) if across else column
+        row = (row + down).clip(0, height - 1) if down else row
+        return self._gather(maps, self._index(column, row), 0)
+
+    def corners(self, maps: AnyArray) -> list[AnyArray]:
+        return [self.corner(maps, *steps) for steps in CORNERS]
+
+    @property
+    def weights(self) -> tuple[AnyArray, AnyArray]:
+        """Across and down the cell. They leave [0, 1] in the outermost half pixel."""
+        return self._across[1], self._down[1]
+
+    def blend(self, corners: list[AnyArray]) -> AnyArray:
+        """Bilinear. It extrapolates at the border, so that planes stay exact."""
+        across, down = (w[:, None] if corners[0].ndim == 4 else w for w in self.weights)
+        return mix(mix(corners[0], corners[1], across), mix(corners[2], corners[3], across), down)
 
     @lazy
-    def across(self) -> Neighbours:
-        return self._neighbours(self._x, self._column, self._width, stride=1)
+    def _nearest(self) -> AnyArray:
+        return self._index(self._whole(self._x, self._width), self._whole(self._y, self._height))
 
     @lazy
-    def down(self) -> Neighbours:
-        return self._neighbours(self._y, self._row, self._height, stride=self._width)
+    def _cell(self) -> AnyArray:
+        return self._index(self._across[0], self._down[0])
 
-    def _neighbours(
-        self, position: AnyArray, pixel: AnyArray, length: int, stride: int
-    ) -> Neighbours:
-        offset = position - pixel - 0.5
-        forward = ((offset >= 0) | (pixel == 0)) & (pixel < length - 1)
-        direction = 2 * forward - 1
-        steps = [(pixel + count * direction).clip(0, length - 1) - pixel for count in (-1, 1, 2)]
-        behind, ahead, beyond = steps if stride == 1 else [step * stride for step in steps]
-        weight = self._xp.where(forward, offset, -offset).clip(-0.5, 0.5)
-        return Neighbours(behind, ahead, beyond, weight)
+    @lazy
+    def _across(self) -> tuple[AnyArray, AnyArray]:
+        return self._split(self._x, self._width)
 
-    def corners(self, *, extrapolate: bool) -> list[tuple[AnyArray, AnyArray]]:
-        """The step and the weight of a bilinear blend's four pixels; the nearest comes first."""
-        right, below = self.across.ahead, self.down.ahead
-        across, down = self.across.weight, self.down.weight
-        if not extrapolate:
-            across, down = across.clip(0, 1), down.clip(0, 1)
-        return [
-            (0, (1 - across) * (1 - down)),
-            (right, across * (1 - down)),
-            (below, (1 - across) * down),
-            (right + below, across * down),
-        ]
+    @lazy
+    def _down(self) -> tuple[AnyArray, AnyArray]:
+        return self._split(self._y, self._height)
 
-    def take(self, maps: AnyArray, step: AnyArray = 0) -> AnyArray:
-        """(N, [C,] H, W) to (N, [C,] h, w): the nearest pixels, or those a `step` from them.
+    def _split(self, position: AnyArray, length: int) -> tuple[AnyArray, AnyArray]:
+        """The cell's first pixel, and the distance from its centre."""
+        offset = position - 0.5
+        first = self._whole(offset, max(1, length - 1))
+        offset -= first
+        return first, offset
 
-        Maps with channels are read without a copy if their channels lie last in memory.
-        """
-        xp, index = self._xp, self._nearest + step
-        channels = maps.shape[1:-2]
-        pixels = (xp.moveaxis(maps, 1, -1) if channels else maps).reshape(-1, *channels)
+    def _whole(self, position: AnyArray, count: int) -> AnyArray:
+        return as_type(position.clip(0, count - 1), self._index_type)
+
+    def _index(self, column: AnyArray, row: AnyArray) -> AnyArray:
+        return add_product(self._first_pixel + column, row, self._width)
+
+    def _gather(self, maps: AnyArray, index: AnyArray, step: int) -> AnyArray:
+        xp, channels = self._xp, maps.shape[1:-2]
+        pixels = (xp.moveaxis(maps, 1, -1) if channels else maps).reshape(-1, *channels)[step:]
         if xp is np:
             taken = pixels.take(index, 0)
-        else:  # torch's `take` is three times as slow
-            taken = pixels.index_select(0, index.reshape(-1)).reshape(*index.shape, *channels)
-        return xp.moveaxis(taken, -1, 1) if channels else taken
-
-    def components(self, vectors: AnyArray, step: AnyArray = 0) -> list[AnyArray]:
-        """`take`, as one packed (N, h, w) array for each channel, which is faster to work on."""
-        taken = self.take(vectors, step)
-        return [taken[:, channel] * 1 for channel in range(taken.shape[1])]
+            return np.ascontiguousarray(np.moveaxis(taken, -1, 1)) if channels else taken
+        if not channels:  # torch's `take` is three times as slow
+            return pixels.index_select(0, index.reshape(-1)).view(index.shape)
+        # Each channel comes out packed, which is faster to work on.
+        planes = pixels.T.gather(1, index.reshape(1, -1).long().expand(*channels, -1))
+        return planes.view(*channels, *index.shape).movedim(0, 1)

@@ -3,5 +3,14 @@
 from shardify.lenses.base import LENSES, MAX_PARAMETERS, LensModel, lens_models
 from shardify.lenses.opencv import OpenCv
 from shardify.lenses.projection import Projection
+from shardify.lenses.radial import RadialLens
 
-__all__ = ["LENSES", "MAX_PARAMETERS", "LensModel", "OpenCv", "Projection", "lens_models"]
+__all__ = [
+    "LENSES",
+    "MAX_PARAMETERS",
+    "LensModel",
+    "OpenCv",
+    "Projection",
+    "RadialLens",
+    "lens_models",
+]

@@ -4,6 +4,7 @@
 product, which autocast or TF32 would round.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -27,10 +28,22 @@ class LensModel(ABC):
     name: ClassVar[str]
     order: ClassVar[int] = 100
     """Sorts `lens_models`, so that a new model changes no other's place."""
+    shorter_forms: ClassVar[tuple[int, ...]] = ()
+    """A camera may give only so many of the parameters. The rest are then 0."""
+    limits: ClassVar[dict[str, tuple[float, float]]] = {}
+    """For the parameters that cannot be just any number."""
+    drawn_ranges: ClassVar[dict[str, tuple[float, float]]] = {}
+    """With these, the model is a `lens.mode` of augmentation. Parameters without one are 0."""
 
     @classmethod
     def parameter_names(cls) -> tuple[str, ...]:
         return tuple(field.name for field in fields(cls))
+
+    @classmethod
+    def check_limits(cls, name: str, value: float) -> None:
+        low, high = cls.limits.get(name, (-math.inf, math.inf))
+        if value < low or value > high:
+            raise ValueError(f"has {name} = {value:g}, which must lie between {low} and {high}")
 
     @classmethod
     def from_padded(cls, parameters: Iterable[AnyArray]) -> "LensModel":
@@ -50,7 +63,7 @@ class LensModel(ABC):
         """The direction, and whether there is one."""
 
     def unproject_unchecked(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> Direction:
-        """For a drawn lens, which is known to have an inverse there. A model may do this faster."""
+        """For points at which it is known to work. A model may do this faster."""
         return self.unproject(xp, u, v)[0]
 
     def mirrored(self) -> "LensModel":

@@ -1,50 +1,73 @@
-"""The Brown-Conrady model, as OpenCV has it."""
+"""The Brown-Conrady model, as OpenCV has it, with 4, 5 or 8 coefficients."""
 
 from dataclasses import dataclass, replace
 from types import ModuleType
 
-from shardify.common.arrays import AnyArray
-from shardify.lenses.base import Direction, LensModel
+from shardify.common.arrays import AnyArray, add_product
+from shardify.common.lazy import lazy
+from shardify.lenses.base import Direction
+from shardify.lenses.radial import (
+    QUICK_STEPS,
+    TINY,
+    RadialLens,
+    derivative,
+    is_zero,
+    polynomial,
+    radius_until,
+    solve_carefully,
+    solve_quickly,
+    squared_length,
+)
 
-DRAWN_STEPS = 5, 2
-"""Radial and tangential Newton steps. A drawn lens that needs more is drawn again."""
-GIVEN_STEPS = 12, 4
-"""The same for a lens that came with the data."""
-TOLERANCE = 1e-5
-"""Of an inverse, as a share of the distance from the centre: 0.01 px at 1,000 px."""
+QUICK_TANGENTIAL_STEPS, CAREFUL_TANGENTIAL_STEPS = 2, 4
 
 
 @dataclass(frozen=True, eq=False)
-class OpenCv(LensModel):
+class OpenCv(RadialLens):
     k1: AnyArray
     k2: AnyArray
     p1: AnyArray = 0.0
     p2: AnyArray = 0.0
+    k3: AnyArray = 0.0
+    k4: AnyArray = 0.0
+    k5: AnyArray = 0.0
+    k6: AnyArray = 0.0
 
     name = "opencv"
     order = 0
+    shorter_forms = 4, 5
 
     def project(
         self, xp: ModuleType, x: AnyArray, y: AnyArray, z: AnyArray
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
-        x, y = x / z, y / z
-        r2 = x * x + y * y
-        return *self._distort(x, y, r2), self.keeps_rising(r2) & (z > 0)
+        if not (isinstance(z, float) and z == 1):
+            x, y = x / z, y / z
+        r2 = squared_length(x, y)
+        u, v = self._distort(x, y, r2, self._full_gain(x, y, self._gain(r2)))
+        return u, v, (r2 < self._fold**2) & (z > 0)
 
     def unproject(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> tuple[Direction, AnyArray]:
-        x, y = self._undistort(u, v, *GIVEN_STEPS)
-        back_u, back_v, unfolded = self.project(xp, x, y, 1.0)
-        solved = abs(back_u - u) + abs(back_v - v) <= TOLERANCE * (abs(u) + abs(v))
-        return (x, y, 1.0), solved & unfolded
+        radius = xp.sqrt(squared_length(u, v) + TINY)
+        scale = solve_carefully(xp, self._radius, radius, radius, self._fold) / radius
+        direction = self._corrected(u, v, u * scale, v * scale, CAREFUL_TANGENTIAL_STEPS)
+        return direction, self.leads_back(xp, direction, u, v)
 
-    def unproject_unchecked(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> Direction:
-        return *self._undistort(u, v, *DRAWN_STEPS), 1.0
+    def z_at(self, xp: ModuleType, r2: AnyArray) -> AnyArray:
+        if self._has_only_k1_and_k2:
+            return 1 / self.inverse_gain(r2)
+        radius = xp.sqrt(r2 + TINY)
+        return radius / solve_quickly(self._radius, radius)
+
+    def direction(self, xp: ModuleType, u: AnyArray, v: AnyArray, z: AnyArray) -> Direction:
+        if self._is_radial:
+            return u, v, z
+        return self._corrected(u, v, u / z, v / z, QUICK_TANGENTIAL_STEPS)
 
     def mirrored(self) -> "OpenCv":
         return replace(self, p2=-self.p2)
 
     def keeps_rising(self, r2: AnyArray, min_slope: float = 0) -> AnyArray:
-        """Whether the distorted radius grows by over `min_slope` all the way out to sqrt(r2)."""
+        """Whether k1 and k2 let the radius grow by over `min_slope` all the way to sqrt(r2)."""
         k1, k2 = self.k1, self.k2
         rises_at_end = 1 + r2 * (3 * k1 + 5 * k2 * r2) > min_slope
         # The slope is a parabola in r2, and may dip on the way.
@@ -52,55 +75,92 @@ class OpenCv(LensModel):
         turns_low = 9 * k1 * k1 >= 20 * k2 * (1 - min_slope)
         return rises_at_end & ~(turns_before & turns_low)
 
-    def radial_gain(self, r2: AnyArray, steps: int = DRAWN_STEPS[0]) -> AnyArray:
-        """Undistorted over distorted radius, by Newton's method; `r2` is the latter, squared."""
-        # Solves s + a s^3 + b s^5 = 1, whose terms are near 1 at any focal length. Each step is
-        # s = (1 + 2 a s^3 + 4 b s^5) / (1 + 3 a s^2 + 5 b s^4), written out to work in place.
+    def inverse_gain(self, r2: AnyArray) -> AnyArray:
+        """Undistorted over distorted radius under k1 and k2; `r2` is the latter, squared."""
+        # Newton's method on s + a s^3 + b s^5 = 1, whose terms are near 1 at any focal length.
         a, b = self.k1 * r2, self.k2 * r2 * r2
-        a2, a3, b4, b5 = 2 * a, 3 * a, 4 * b, 5 * b
-        gain = (1 + a2 + b4) / (1 + a3 + b5)
-        for _ in range(steps - 1):
+        above, below = (2 * a, 4 * b), (3 * a, 5 * b)
+        gain = (1 + sum(above)) / (1 + sum(below))
+        for _ in range(QUICK_STEPS - 1):
             square = gain * gain
-            slope = b5 * square
-            slope += a3
-            slope *= square
-            slope += 1
-            gain *= square
-            square *= b4
-            square += a2
-            gain *= square
-            gain += 1
-            gain /= slope
+            gain = (1 + gain * square * polynomial(square, above)) / polynomial(square, (1, *below))
         return gain
 
     @property
     def _is_radial(self) -> bool:
-        """Only plain zeros count: looking into a tensor would wait for its device."""
-        return all(isinstance(p, float) and p == 0 for p in (self.p1, self.p2))
+        return is_zero(self.p1) and is_zero(self.p2)
 
-    def _gain(self, x: AnyArray, y: AnyArray, r2: AnyArray) -> AnyArray:
-        radial = 1 + r2 * (self.k1 + self.k2 * r2)
-        return radial if self._is_radial else radial + 2 * (self.p1 * y + self.p2 * x)
+    @property
+    def _is_polynomial(self) -> bool:
+        return all(map(is_zero, (self.k4, self.k5, self.k6)))
 
-    def _distort(self, x: AnyArray, y: AnyArray, r2: AnyArray) -> tuple[AnyArray, AnyArray]:
-        gain = self._gain(x, y, r2)
+    @property
+    def _has_only_k1_and_k2(self) -> bool:
+        return self._is_polynomial and is_zero(self.k3)
+
+    @lazy
+    def _fold(self) -> AnyArray:
+        """The undistorted radius at which the picture turns back on itself."""
+        if not self._has_only_k1_and_k2:
+            return radius_until(self, OpenCv._is_unfolded)
+        # 1 / r^2 there is the larger root of t^2 + 3 k1 t + 5 k2, if that is real and positive.
+        spread = 9 * self.k1 * self.k1 - 20 * self.k2
+        root = ((abs(spread) + TINY) ** 0.5 - 3 * self.k1) / 2
+        return (root * ((spread >= 0) & (root > 0)) + 1e-12) ** -0.5
+
+    def _is_unfolded(self, r2: AnyArray) -> AnyArray:
+        gain = self._gain(r2)
+        return (gain > 0) & (gain + r2 * self._bend(r2, gain) > 0)
+
+    def _gain(self, r2: AnyArray) -> AnyArray:
+        above = polynomial(r2, (1, self.k1, self.k2, self.k3))
+        return above if self._is_polynomial else above / polynomial(r2, self._denominator)
+
+    def _bend(self, r2: AnyArray, gain: AnyArray) -> AnyArray:
+        """Twice the slope of the `gain` against r2."""
+        bend = polynomial(r2, (2 * self.k1, 4 * self.k2, 6 * self.k3))
+        if self._is_polynomial:
+            return bend
+        below = self._denominator
+        return (bend - 2 * gain * polynomial(r2, derivative(below))) / polynomial(r2, below)
+
+    @property
+    def _denominator(self) -> tuple[AnyArray, ...]:
+        return 1, self.k4, self.k5, self.k6
+
+    def _radius(self, undistorted: AnyArray) -> tuple[AnyArray, AnyArray]:
+        r2 = undistorted * undistorted
+        gain = self._gain(r2)
+        return undistorted * gain, add_product(gain, r2, self._bend(r2, gain))
+
+    def _full_gain(self, x: AnyArray, y: AnyArray, gain: AnyArray) -> AnyArray:
+        """With the share of the tangential terms that lies along (x, y)."""
         if self._is_radial:
-            return x * gain, y * gain
-        return x * gain + self.p2 * r2, y * gain + self.p1 * r2
+            return gain
+        return add_product(add_product(gain, y, 2 * self.p1), x, 2 * self.p2)
 
-    def _undistort(
-        self, u: AnyArray, v: AnyArray, radial_steps: int, tangential_steps: int
+    def _distort(
+        self, x: AnyArray, y: AnyArray, r2: AnyArray, full_gain: AnyArray
     ) -> tuple[AnyArray, AnyArray]:
-        k1, k2, p1, p2 = self.parameters()
-        gain = self.radial_gain(u * u + v * v, radial_steps)
-        x, y = u * gain, v * gain
-        for _ in range(0 if self._is_radial else tangential_steps):
-            r2 = x * x + y * y
-            gain, bend = self._gain(x, y, r2), 2 * k1 + 4 * k2 * r2
-            error_u, error_v = x * gain + p2 * r2 - u, y * gain + p1 * r2 - v
-            du_dx, dv_dy = gain + x * (bend * x + 4 * p2), gain + y * (bend * y + 4 * p1)
-            du_dy = bend * x * y + 2 * (p1 * x + p2 * y)  # and dv_dx
-            determinant = du_dx * dv_dy - du_dy * du_dy
-            x = x - (dv_dy * error_u - du_dy * error_v) / determinant
-            y = y - (du_dx * error_v - du_dy * error_u) / determinant
-        return x, y
+        if self._is_radial:
+            return x * full_gain, y * full_gain
+        return add_product(x * full_gain, r2, self.p2), add_product(y * full_gain, r2, self.p1)
+
+    def _corrected(
+        self, u: AnyArray, v: AnyArray, x: AnyArray, y: AnyArray, steps: int
+    ) -> Direction:
+        """Newton's method in the plane, from the (x, y) that the radial terms alone give."""
+        p1, p2 = self.p1, self.p2
+        for _ in range(0 if self._is_radial else steps):
+            r2 = squared_length(x, y)
+            gain = self._gain(r2)
+            bend, gain = self._bend(r2, gain), self._full_gain(x, y, gain)
+            miss_u = add_product(add_product(-u, r2, p2), x, gain)
+            miss_v = add_product(add_product(-v, r2, p1), y, gain)
+            du_dx = add_product(gain, x, add_product(4 * p2, bend, x))
+            dv_dy = add_product(gain, y, add_product(4 * p1, bend, y))
+            shear = add_product(x * add_product(-2 * p1, -bend, y), y, -2 * p2)  # -du/dy, -dv/dx
+            scale = 1 / add_product(-du_dx * dv_dy, shear, shear)
+            x = add_product(x, scale, add_product(dv_dy * miss_u, shear, miss_v))
+            y = add_product(y, scale, add_product(du_dx * miss_v, shear, miss_u))
+        return x, y, 1.0

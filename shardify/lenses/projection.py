@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from types import ModuleType
 
-from shardify.common.arrays import AnyArray
+from shardify.common.arrays import AnyArray, add_product
 from shardify.lenses.base import Direction, LensModel
 
 
@@ -28,15 +28,15 @@ class Projection:
     cy: AnyArray
     lens: LensModel | None
     """None for a pinhole."""
-    known_invertible: bool = False
+
+    def normalised(self, column: AnyArray, row: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return (column - self.cx) / self.fx, (row - self.cy) / self.fy
 
     def unproject(self, column: AnyArray, row: AnyArray) -> Direction:
         """NaN where the camera is unknown, or its lens has no inverse."""
-        u, v = (column - self.cx) / self.fx, (row - self.cy) / self.fy
+        u, v = self.normalised(column, row)
         if self.lens is None:
             return u, v, 1.0
-        if self.known_invertible:
-            return self.lens.unproject_unchecked(self.xp, u, v)
         (x, y, z), valid = self.lens.unproject(self.xp, u, v)
         return self.xp.where(valid, x, math.nan), self.xp.where(valid, y, math.nan), z
 
@@ -47,7 +47,4 @@ class Projection:
         else:
             u, v, valid = self.lens.project(self.xp, x, y, z)
             u, v = self.xp.where(valid, u, math.nan), self.xp.where(valid, v, math.nan)
-        u, v = u * self.fx, v * self.fy
-        u += self.cx
-        v += self.cy
-        return u, v
+        return add_product(self.cx, u, self.fx), add_product(self.cy, v, self.fy)

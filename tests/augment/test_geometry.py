@@ -7,6 +7,7 @@ from torch.nn.functional import max_pool2d
 
 from loaders import Augmenter, ClipLoader
 from loaders.augment import Lens, Resize
+from loaders.augment.cameras import Lenses
 from loaders.augment.framing import size_for_aspect
 from loaders.augment.geometry import crop_box, make_geometry
 from loaders.augment.lens import draw_lenses, solve_radial
@@ -14,6 +15,8 @@ from loaders.augment.recipe import Draws
 from loaders.augment.render import render
 from shardify import ShardifyError
 from shardify.common.keyed import Keys
+from tests.augment import lens_truth
+from tests.augment.lens_truth import DRAWN
 from tests.helpers import DATA, FULL_SCENE, pixel_centres, project, world_points
 
 GOLDEN = json.loads((DATA / "recipe/geometry.json").read_text())
@@ -56,7 +59,7 @@ def test_official_sampler(case, scale):
         focal * column,
         size * column[..., None],
         np.hypot(*size) / 2 / focal * column,
-    )
+    ).parameters[..., :4]
     found = displacements(pinhole(focal), lenses, *size)
 
     for values, name, tolerance in zip(found, ("corner_px", "top_px"), (1.5, 0.8), strict=True):
@@ -72,7 +75,9 @@ def test_official_sizes_intrinsics_and_rays(case):
     cut = np.array([case["crop_yx"] or [0, 0]], float)[:, ::-1]
     box = crop_box(np.array([[720.0, 1280]]), size, cut, yes & case["stretch"])
     K, lens = pinhole(case["params_in"][0])[None], np.pad([case["params_in"][4:]], ((0, 0), (0, 6)))
-    geometry = make_geometry(size, box, ~yes, yes, K, np.zeros(1, int), lens)
+    geometry = make_geometry(
+        size, box, ~yes, yes, K, Lenses(np.zeros(1, int), lens), Lenses.none(1)
+    )
     out = {"rays": torch.empty(1, 3, *size)}
     render({}, {}, (720, 1280), Draws(geometry, []), out, np.arange(1))
 
@@ -197,7 +202,7 @@ def test_ground_plane_survives_every_geometric_option(synth, seed):
     chance = np.random.default_rng(seed)
     on = iter(chance.random(9) < 0.5)
     lens = {
-        "mode": "radtan" if next(on) else "radial",
+        "mode": DRAWN[seed % 5],
         "per_frame": bool(next(on)),
         "no_border": bool(next(on)),
     }
@@ -208,6 +213,7 @@ def test_ground_plane_survives_every_geometric_option(synth, seed):
         "stretch": bool(next(on)),
         "flip": bool(next(on)),
         "zoom": (0.9, 1.8) if next(on) else (1, 1),
+        "crop_to_principal_point": bool(next(on)),
         **dict.fromkeys(("crop_chance", "stretch_chance", "flip_chance"), 0.8),
     }
     options = {
@@ -221,13 +227,16 @@ def test_ground_plane_survives_every_geometric_option(synth, seed):
     )
     ground = ground_mask(source)
 
+    if seed % 3 == 2:  # those lenses now count as stored ones
+        again = {"rectify": True, "lens": {"mode": DRAWN[seed % 4]}, "flip": True, "crop": 0.1}
+        batch = Augmenter(again)(batch, seed)
+
     rotation = batch["world_from_camera"][0, :, :3, :3]
     flipped = batch["image_from_original"][0, 0, 0, 0] < 0
     assert (rotation.det() > 0.999).all()
     for t in range(8):
-        assert_rays_land_on_their_pixels(
-            batch["rays"][0, t], batch["K"][0, t], batch["distortion"][0, t]
-        )
+        keys = "rays", "K", "lens_model", "lens_parameters"
+        lens_truth.assert_rays_land_on_their_pixels({key: batch[key][0, t] for key in keys})
         rays = batch["rays"][0, t].flatten(1).T * torch.tensor([-1 if flipped else 1, 1, 1])
         column, row = project(rays, source["K"][0, t], np.zeros(4)).astype(int).clip(0, [95, 53]).T
         chosen = ground[t, row, column] & batch["valid"][0, t].flatten()

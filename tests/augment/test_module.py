@@ -41,7 +41,7 @@ class CountOps(TorchDispatchMode):
 @pytest.mark.parametrize(("augment", "small"), [("influx_pp", 32), (EVERYTHING, 400)])
 def test_on_meta_with_no_more_ops_for_a_larger_batch(augment, small):
     counts = []
-    for clips in (small, 4000):
+    for clips in (small, 2000):
         batch, augmenter = make_batch(1, "meta"), Augmenter(augment, (27, 48), rays=True)
         batch = {k: v.expand(clips, *v.shape[1:]) for k, v in batch.items() if k != "mine"}
         with CountOps() as counter:
@@ -115,7 +115,10 @@ def test_shipped_configs_load(path):
         ("influx", "no preset 'influx'.*influx_pp"),
         ("missing.yaml", "Cannot read missing.yaml"),
         ({"lense": {}}, "`lense`.*lens, resize"),
-        ({"lens": {"mode": "fisheye"}}, "fisheye.*radial, radtan"),
+        ({"lens": {"mode": "fish"}}, "fish.*radial, radtan, pinhole, fisheye"),
+        ({"lens": {"mode": {"eucm": 0.5, "radial": 0.2}}}, "add up to 1"),
+        ({"lens": {"ranges": {"eucm": {"k1": [0, 1]}}}}, "'k1'.*alpha, beta"),
+        ({"lens": {"ranges": {"eucm": {"alpha": [0, 2]}}}}, "alpha = 2.*between 0 and 1"),
         ({"photometric": {"jpeg": {"quality": [0, 50]}}}, "`quality`.*between 1 and 100"),
         ({"photometric": {"gamma": {"chance": 80}}}, "`chance` is 80"),
         ({"zoom": [2, 1]}, "`zoom`.*low to high"),

@@ -19,6 +19,7 @@ from shardify import ShardifyError
 from shardify.format import Dataset
 from shardify.manage.verify import verify
 from shardify.sources.syn4d.records import Records
+from tests.augment.lens_truth import DRAWN, camera_of, project_through
 from tests.helpers import (
     DATA,
     assert_same_batches,
@@ -28,7 +29,6 @@ from tests.helpers import (
     digests,
     flip_byte,
     pixel_centres,
-    project,
     world_points,
 )
 
@@ -136,8 +136,8 @@ GEOMETRY = {
 }
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_tracks_stay_true_through_augmentation(syn4d, seed):
+@pytest.mark.parametrize(("seed", "mode"), list(enumerate([*DRAWN, dict.fromkeys(DRAWN, 0.2)])))
+def test_tracks_stay_true_through_augmentation(syn4d, seed, mode):
     loader = ClipLoader(
         syn4d,
         None,
@@ -149,13 +149,13 @@ def test_tracks_stay_true_through_augmentation(syn4d, seed):
         clip_stride=3,
         track_query=1,
         fields="tracks bindings rays",
-        augment=GEOMETRY,
+        augment=GEOMETRY | {"lens": {"mode": mode}},
         size=(84, 140),
         device="cpu",
     )
     batch = next(iter(loader))
     assert batch["tracks"].shape == (2, 2, 3, 3, 84, 140)
-    assert (batch["distortion"][:, 0] != batch["distortion"][:, 1]).any()
+    assert (batch["lens_parameters"][:, 0] != batch["lens_parameters"][:, 1]).any()
     valid, at_query = batch["tracks_valid"], batch["tracks"][:, :, 1].movedim(2, -1).double()
     assert (at_query - world_points(batch, "depth")[:, :, 1])[valid].abs().max() < 1e-3
 
@@ -169,7 +169,8 @@ def test_tracks_stay_true_through_augmentation(syn4d, seed):
     moving = (batch["tracks"][:, 0, 2] != batch["tracks"][:, 0, 1]).any(1)
     for n in range(2):
         seen, camera = other.visible[n], other.camera[n].movedim(0, -1)
-        pixels = project(camera[seen], batch["K"][n, 1, 2], batch["distortion"][n, 1, 2])
+        frame = {key: batch[key][n, 1, 2] for key in ("K", "lens_model", "lens_parameters")}
+        pixels = project_through(camera[seen], *camera_of(frame))
         np.testing.assert_allclose(other.pixels[n].movedim(0, -1)[seen], pixels, 0, 0.01)
         column, row = pixels.astype(int).clip(0, [139, 83]).T
         gap = (batch["depth"][n, 1, 2, row, column] / camera[seen][:, 2] - 1).abs()

@@ -9,6 +9,7 @@ import torch
 from loaders import Augmenter, ClipLoader
 from loaders.augment import warp
 from loaders.augment.lens import solve_radial
+from tests.augment.lens_truth import DRAWN, camera_of, project_through
 from tests.fields import lab as truth
 from tests.fields.lab import FIELDS, FRAMES, HEIGHT, KINDS, WALL_DISTANCE, WALL_NORMAL, WIDTH, Lab
 from tests.helpers import assert_same_batches, convert, pixel_centres, project, world_points
@@ -25,7 +26,10 @@ def random_options(seed):
         "per_frame": next(on),
         "no_border": next(on),
     }
+    if seed % 5 > 1:
+        lens["mode"] = DRAWN[seed % 5]
     return {
+        "crop_to_principal_point": seed % 7 == 3,
         "lens": lens if seed % 4 else None,
         "resize": {"area": int(chance.integers(3000, 20_000)), "multiple": 1} if next(on) else None,
         "crop": 0.3 * next(on),
@@ -82,9 +86,9 @@ def assert_aligned(frame, shrunk=1):
     assert np.isnan(frame["flow"][:, outside]).all()
 
 
-def assert_flow_ends_where_the_point_goes(frame, K, distortion, pose):
+def assert_flow_ends_where_the_point_goes(frame, camera, pose):
     camera_points = (frame["points"] - pose[:3, 3]) @ pose[:3, :3]
-    ends = project(camera_points.reshape(-1, 3), K, distortion).reshape(*frame["valid"].shape, 2)
+    ends = project_through(camera_points.reshape(-1, 3), *camera).reshape(*frame["valid"].shape, 2)
     expected = np.moveaxis(ends - pixel_centres(*frame["valid"].shape), -1, 0)
     inside = source_positions(frame)[1]
     for name in ("flow", "half_flow"):
@@ -96,8 +100,7 @@ def assert_clip_aligned(batch, shrunk=1):
     for frame in frames:
         assert_aligned(frame, shrunk)
     for frame, after in pairwise(frames):
-        keys = "K", "distortion", "world_from_camera"
-        assert_flow_ends_where_the_point_goes(frame, *(after[key] for key in keys))
+        assert_flow_ends_where_the_point_goes(frame, camera_of(after), after["world_from_camera"])
     assert np.isnan(frames[-1]["flow"]).all()
     assert batch["flow_present"].tolist() == [[True] * (FRAMES - 1) + [False]]
 
@@ -139,7 +142,7 @@ def test_flow_to_a_frame_outside_the_clip_ends_under_the_same_draw(lab, seed):
         mirror = np.diag([*mirror_of(frame), 1])
         K = frame["image_from_original"] @ truth.intrinsics(frame["frame"] + 1) @ mirror[:3, :3]
         pose = mirror @ truth.pose(frame["frame"] + 1) @ mirror
-        assert_flow_ends_where_the_point_goes(frame, K, lens, pose)
+        assert_flow_ends_where_the_point_goes(frame, (K, "opencv", lens), pose)
 
 
 def test_flow_never_blends_across_an_edge():

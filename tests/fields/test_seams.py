@@ -78,6 +78,7 @@ class ToyHeading(MapKind):
 class ToyDivision(LensModel):
     k: object
     name = "toy-division"
+    drawn_ranges = {"k": (-0.3, -0.1)}
 
     def project(self, xp, x, y, z):
         square = z * z - 4 * self.k * (x * x + y * y)
@@ -192,6 +193,19 @@ def test_toy_lens_beside_opencvs(tmp_path):
     with pytest.raises(ShardifyError, match=r"toy-division takes \(k\)"):
         camera = shardify.Camera(K[0], np.zeros(4), lens="toy-division")
         convert(Listed(a=[plain_frame(camera=camera)]), tmp_path / "other")
+
+
+def test_toy_lens_can_be_drawn():
+    K = torch.tensor([[[50.0, 0, 30], [0, 50, 20], [0, 0, 1]]])
+    given = {"place": torch.tensor(pixel_centres(40, 60)).movedim(-1, 0)[None], "K": K}
+    augment = {"lens": {"mode": "toy-division", "no_border": True}}
+    out = Augmenter(augment, kinds={"place": "smooth"})(given, 0)
+    k, plane = out["lens_parameters"][0, 0].item(), pixel_centres(40, 60) - [30, 20]
+    plane /= out["K"][0, 0, 0].item()
+
+    assert -0.3 < k < -0.1 and out["valid"].all()
+    expected = 50 * plane / (1 + k * (plane**2).sum(-1, keepdims=True)) + [30, 20]
+    np.testing.assert_allclose(out["place"][0].movedim(0, -1), expected, 0, 0.005)
 
 
 @pytest.mark.parametrize("xp", [np, torch])

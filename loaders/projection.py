@@ -1,0 +1,96 @@
+"""Between a batch's pixels and directions, through whichever lens each frame has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loaders.augment.rows import move
+from shardify.common.errors import SettingError
+from shardify.lenses import MAX_PARAMETERS, Projection
+from shardify.lenses.mixture import Forms, all_forms, forms_in, lens_of
+
+
+def project(batch: Mapping[str, Any], points: Tensor, *, world: bool = False) -> Tensor:
+    """From points (B, [V,] T, 3, ...) to each frame's pixel positions (B, [V,] T, 2, ...).
+
+    The points are in the frame's camera axes, or with `world` in the world's. The result is NaN
+    where the lens does not see, and may lie outside the picture.
+    """
+    flat, cameras = _flattened(batch, "points", points, 3)
+    if world:
+        pose = move(batch["world_from_camera"], flat.device).to(flat.dtype)
+        flat = to_camera(pose.reshape(-1, 4, 4), flat)
+    return _restored(torch.stack(cameras.project(*flat.unbind(1)), dim=1), batch, points)
+
+
+def unproject(batch: Mapping[str, Any], pixels: Tensor) -> Tensor:
+    """From pixel positions (B, [V,] T, 2, ...) to unit rays (B, [V,] T, 3, ...), as in `rays`.
+
+    Pixel centres lie at half-integers. The result is NaN where the lens has no inverse.
+    """
+    flat, cameras = _flattened(batch, "pixels", pixels, 2)
+    x, y, z = cameras.unproject(*flat.unbind(1))
+    rays = torch.stack([x, y, torch.zeros_like(x) + z], dim=1)
+    return _restored(rays / rays.norm(dim=1, keepdim=True), batch, pixels)
+
+
+def projection_of(
+    K: Tensor, models: Tensor, parameters: Tensor, forms: Forms | None = None
+) -> Projection:
+    """For N frames and (N, P) points. Without `forms`, lenses on the CPU are looked at."""
+    if forms is None:
+        # Looking into an accelerator's tensors would wait for it, so there all models are tried.
+        can_look = models.is_cpu and parameters.is_cpu and not parameters.requires_grad
+        forms = forms_in(models.numpy(), parameters.double().numpy()) if can_look else all_forms()
+    models, parameters = move(models, K.device), move(parameters, K.device).to(K.dtype)
+    lens = lens_of(torch, forms, models[:, None], parameters[..., None].unbind(1))
+    K = K[..., None]
+    return Projection(torch, K[:, 0, 0], K[:, 1, 1], K[:, 0, 2], K[:, 1, 2], lens)
+
+
+def to_camera(world_from_camera: Tensor, points: Tensor) -> Tensor:
+    """(N, 4, 4) and (N, 3, P), without a matrix product, which autocast or TF32 would round."""
+    pose = world_from_camera[:, :3, :, None]
+    (x, y, z), rows = (points - pose[:, :, 3]).chunk(3, dim=1), pose[:, :, :3].unbind(1)
+    return (rows[0] * x).addcmul_(rows[1], y).addcmul_(rows[2], z)
+
+
+def _flattened(
+    batch: Mapping[str, Any], name: str, values: Tensor, channels: int
+) -> tuple[Tensor, Projection]:
+    """`values` as (frames, channels, P), and those frames' cameras."""
+    K = batch["K"]
+    wanted = (*K.shape[:-2], channels)
+    if not isinstance(values, Tensor) or values.shape[: len(wanted)] != wanted:
+        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise SettingError(
+            f"`{name}` is {found}. Give a tensor whose shape begins with {wanted}: the batch's "
+            f"leading axes, then the {channels} coordinates, then any others."
+        )
+    values = values if values.dtype == torch.float64 else values.float()
+    K = move(K, values.device).to(values.dtype).reshape(-1, 3, 3)
+    return values.reshape(len(K), channels, -1), projection_of(K, *_lenses(batch, len(K)))
+
+
+def _lenses(batch: Mapping[str, Any], count: int) -> tuple[Tensor, Tensor]:
+    """As for an Augmenter, `distortion` has the last word wherever it says anything."""
+    if "lens_parameters" in batch:
+        models = batch["lens_model"].reshape(count)
+        parameters = batch["lens_parameters"].reshape(count, -1)
+    else:
+        models = torch.zeros(count, dtype=torch.int64, device="cpu")
+        parameters = torch.zeros(count, MAX_PARAMETERS, device="cpu")
+    if "distortion" in batch:
+        four = functional.pad(batch["distortion"].reshape(count, 4), (0, MAX_PARAMETERS - 4))
+        told = ~four.isnan().any(dim=1) | ("lens_parameters" not in batch)
+        models = move(models, four.device).where(~told, 0)
+        parameters = four.where(told[:, None], move(parameters, four.device))
+    return models, parameters
+
+
+def _restored(flat: Tensor, batch: Mapping[str, Any], given: Tensor) -> Tensor:
+    lead = batch["K"].shape[:-2]
+    return flat.view(*lead, flat.shape[1], *given.shape[len(lead) + 1 :])

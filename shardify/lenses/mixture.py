@@ -1,0 +1,73 @@
+"""The lenses of several frames as one, whatever their models."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from shardify.common.arrays import AnyArray, Array
+from shardify.lenses.base import Direction, LensModel, lens_models
+
+Forms = Mapping[int, Sequence[int]]
+"""By place in `lens_models`: the places of the parameters that may be other than 0."""
+
+
+def forms_in(models: Array, parameters: Array) -> Forms:
+    """Of (...) models and (..., 8) parameters on the host."""
+    return {
+        model: np.flatnonzero((parameters[models == model] != 0).any(axis=0)).tolist()
+        for model in sorted(set(models.ravel().tolist()))
+    }
+
+
+def all_forms() -> Forms:
+    return {n: range(len(model.parameter_names())) for n, model in enumerate(lens_models())}
+
+
+def lens_of(
+    xp: ModuleType, forms: Forms, models: AnyArray, parameters: Sequence[AnyArray]
+) -> LensModel | None:
+    """None for pinholes alone. `models` and each of the `parameters` broadcast against points."""
+    if list(forms) == [0] and not forms[0]:
+        return None
+    known, parts = lens_models(), []
+    for model, used in forms.items():
+        own = models == model if len(forms) > 1 else None
+        values: list[AnyArray] = [0.0] * len(parameters)
+        for place in used:
+            # Another model's numbers could give NaN, which would spoil gradients.
+            values[place] = (
+                parameters[place] if own is None else xp.where(own, parameters[place], 0)
+            )
+        parts.append((own, known[model].from_padded(values)))
+    return parts[0][1] if len(parts) == 1 else _Mixture(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class _Mixture(LensModel):
+    """Works out every model for every point: picking frames would need the host to know them."""
+
+    parts: Sequence[tuple[AnyArray, LensModel]]
+    """Where each lens applies."""
+
+    def project(
+        self, xp: ModuleType, x: AnyArray, y: AnyArray, z: AnyArray
+    ) -> tuple[AnyArray, AnyArray, AnyArray]:
+        u, v, seen = self._chosen(xp, [lens.project(xp, x, y, z) for _, lens in self.parts])
+        return u, v, seen
+
+    def unproject(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> tuple[Direction, AnyArray]:
+        answers = [lens.unproject(xp, u, v) for _, lens in self.parts]
+        x, y, z, valid = self._chosen(xp, [(*direction, valid) for direction, valid in answers])
+        return (x, y, z), valid
+
+    def unproject_unchecked(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> Direction:
+        x, y, z = self._chosen(xp, [lens.unproject_unchecked(xp, u, v) for _, lens in self.parts])
+        return x, y, z
+
+    def _chosen(self, xp: ModuleType, answers: Sequence[Sequence[AnyArray]]) -> Sequence[AnyArray]:
+        chosen = answers[0]
+        for (own, _), answer in zip(self.parts[1:], answers[1:], strict=True):
+            chosen = [xp.where(own, *pair) for pair in zip(answer, chosen, strict=True)]
+        return chosen
