@@ -25,7 +25,8 @@ def original_intrinsics(
 ) -> Tensor:
     """Map intrinsics of the batch's images back through every flip, crop and resize.
 
-    Returns float64 (..., 8): fx, fy, cx, cy, k1, k2, p1, p2 for the frames of the release.
+    Returns float64 (..., 8): fx, fy, cx, cy, k1, k2, p1, p2 for the frames of the release. The
+    last four are NaN for an image whose lens they cannot express.
     """
     affine, K = batch["image_from_original"].double(), K.double()
     if K.shape != affine.shape:
@@ -37,6 +38,15 @@ def original_intrinsics(
     focal = K.diagonal(dim1=-2, dim2=-1)[..., :2] / scale.abs()
     centre = (K[..., :2, 2] - affine[..., :2, 2]) / scale
     lens = K.new_zeros(*K.shape[:-2], 4) if distortion is None else distortion.double()
+    if lens.shape != (*K.shape[:-2], 4):
+        raise SettingError(
+            f"distortion has the shape {tuple(lens.shape)}; this batch needs "
+            f"{(*K.shape[:-2], 4)}: k1, k2, p1 and p2."
+        )
+    if "lens_model" in batch:
+        has_more = (batch["lens_parameters"][..., 4:].abs() > 0).any(dim=-1)
+        other = (batch["lens_model"] != 0) | has_more
+        lens = lens.masked_fill(other[..., None].to(lens.device), math.nan)
     return torch.cat([focal, centre, lens[..., :3], lens[..., 3:] * scale[..., :1].sign()], dim=-1)
 
 

@@ -1,12 +1,13 @@
 """A frame's camera as the index holds it: checked, and rid of round-off."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from shardify.common.arrays import Array, Floats
 from shardify.format.cameras import STORED_SHAPES
-from shardify.lenses import LENSES, MAX_PARAMETERS
+from shardify.lenses import LENSES, MAX_PARAMETERS, LensModel
 from shardify.sources import Camera
 
 ROUND_OFF = 1e-6
@@ -14,8 +15,6 @@ ROUND_OFF = 1e-6
 ROTATION_TOLERANCE = 1e-3
 LARGEST = float(np.finfo(np.float32).max)
 """Batches hold float32."""
-
-_parameter_counts: dict[str, int] = {}
 
 
 def camera_values(camera: Camera) -> dict[str, Array]:
@@ -51,10 +50,9 @@ def padded(values: dict[str, Array], name: str) -> Floats:
     return np.concatenate([values[name], np.zeros(MAX_PARAMETERS - len(values[name]))])
 
 
-def parameter_count(lens: str) -> int:
-    if lens not in _parameter_counts:
-        _parameter_counts[lens] = len(LENSES.find(lens).parameter_names())
-    return _parameter_counts[lens]
+@cache
+def lens_model(lens: str) -> type[LensModel]:
+    return LENSES.find(lens)
 
 
 def _numbers(given: Any, shape: tuple[int, ...]) -> Floats:
@@ -70,11 +68,17 @@ def _numbers(given: Any, shape: tuple[int, ...]) -> Floats:
 
 
 def _coefficients(given: Any, lens: str) -> Floats:
-    count = parameter_count(lens)
-    if np.shape(given) != (count,):
-        names = ", ".join(LENSES.find(lens).parameter_names())
-        raise ValueError(f"has the shape {np.shape(given)}, but the lens {lens} takes ({names})")
-    numbers = _numbers(given, (count,))
+    model = lens_model(lens)
+    names = model.parameter_names()
+    if np.shape(given) not in [(count,) for count in (*model.shorter_forms, len(names))]:
+        fewer = " or ".join(map(str, model.shorter_forms))
+        raise ValueError(
+            f"has the shape {np.shape(given)}, but the lens {lens} takes ({', '.join(names)})"
+            + (f", or the first {fewer} of them" if fewer else "")
+        )
+    numbers = _numbers(given, np.shape(given))
+    for name, value in zip(names, numbers.tolist(), strict=False):
+        model.check_limits(name, value)
     if (np.abs(numbers) > LARGEST).any():
         raise ValueError(f"is not finite: {numbers.tolist()}")
     return numbers

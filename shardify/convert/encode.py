@@ -15,7 +15,7 @@ from shardify.codecs.png import check_png, decode_png
 from shardify.common.arrays import Array, Size
 from shardify.common.errors import SettingError
 from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
-from shardify.convert.cameras import camera_values, parameter_count
+from shardify.convert.cameras import camera_values, lens_model
 from shardify.convert.declare import columns_of, declare_columns
 from shardify.format import Column
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
@@ -80,7 +80,7 @@ class Encoder:
     def _encode(self, frame: Frame) -> Sample:
         picture, original = self._picture(frame)
         camera = camera_values(frame.camera)
-        parameter_count(frame.camera.lens)  # refuses an unknown one
+        lens_model(frame.camera.lens)  # refuses an unknown one
         arrays = self._checked_arrays(frame, original)
         record = _record(frame, camera)
 

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from shardify.common.arrays import Array
-from shardify.convert.cameras import padded, parameter_count
+from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
 from shardify.format import Column
 from shardify.format.cameras import STORED_SHAPES
 from shardify.format.index import IndexFile, Members, PackedArray
 from shardify.format.notes import SceneNotes
+
+USUAL_COEFFICIENTS = 4
+"""An index holds more of a lens's only if some frame needs them."""
 
 
 class IndexBuilder:
@@ -61,7 +64,8 @@ class IndexBuilder:
         for name, data in self._cameras.items():
             values = np.frombuffer(data).reshape(-1, *STORED_SHAPES[name])
             if name.startswith("distortion"):
-                values = values[:, : max(map(parameter_count, lenses))]
+                used = np.flatnonzero((np.abs(values) > 0).any(axis=0))
+                values = values[:, : max(USUAL_COEFFICIENTS, *used + 1, 0)]
             if not np.isnan(values).all():
                 cameras[name] = PackedArray.of(values, "<f8")
         if lenses != ("opencv",):

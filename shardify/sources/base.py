@@ -57,7 +57,11 @@ class Camera:
 
     K: ArrayLike | None
     distortion: ArrayLike | None
-    """The lens's coefficients. For `opencv`: (k1, k2, p1, p2), and zeros for a pinhole image."""
+    """The lens's coefficients, and zeros for a pinhole image.
+
+    `opencv`: k1, k2, p1, p2 [, k3 [, k4, k5, k6]]. `fisheye`: k1 to k4. `eucm`: alpha, beta.
+    `division`: k1, and up to k4.
+    """
     world_from_camera: ArrayLike | None = None
     focal_length_mm: float | None = None
     focus_distance_m: float | None = None
