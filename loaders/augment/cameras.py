@@ -1,10 +1,12 @@
-"""The cameras that a draw starts from, for C shots of T frames. All on the host."""
+"""The cameras that a draw starts from, for C shots of T frames."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from loaders.augment.rows import columns
 from shardify.common.arrays import Flags, Floats, Ints
 from shardify.format.cameras import Cameras
 from shardify.lenses import MAX_PARAMETERS, LensModel, lens_models
@@ -58,6 +60,12 @@ class Lenses:
     def as_one(self) -> LensModel | None:
         """For NumPy points whose last axes are the frames'."""
         return lens_of(np, self.forms, self.model, list(np.moveaxis(self.parameters, -1, 0)))
+
+    def on_device(self, device: torch.device) -> LensModel | None:
+        """For N frames of one model, and (N, h, w) points."""
+        if self.is_none.all():
+            return None
+        return lens_of(torch, self.forms, None, columns(self.parameters, device, 3))
 
 
 @dataclass(frozen=True, eq=False)

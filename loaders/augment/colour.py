@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.rows import columns, upload
+from loaders.augment.rows import columns, runs_on_cpu, scale_and_shift, upload
 from shardify.common.arrays import Floats
 
 LUMA = (0.299, 0.587, 0.114)
@@ -16,14 +16,17 @@ def luma(rgb: Tensor) -> Tensor:
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
-def mix_channels(rgb: Tensor, matrices: Floats) -> Tensor:
-    """By (N or 1, 3, 3) matrices, without a matrix product, which TF32 would round."""
-    weights = upload(matrices[..., None, None], rgb.device).unbind(2)
-    red, green, blue = rgb.chunk(3, dim=1)
-    return (red * weights[0]).addcmul_(green, weights[1]).addcmul_(blue, weights[2])
+def mix_channels(rgb: Tensor, matrices: Floats, shift: Floats | None = None) -> Tensor:
+    """By (N or 1, 3, 3) matrices, then plus `shift` (3). TF32 costs it a tenth of a grey level."""
+    weights, pixels = upload(matrices, rgb.device).expand(len(rgb), 3, 3), rgb.flatten(2)
+    if shift is None:
+        return torch.bmm(weights, pixels).view(rgb.shape)
+    return torch.baddbmm(upload(shift[:, None], rgb.device), weights, pixels).view(rgb.shape)
 
 
 def gamma(rgb: Tensor, draws: Floats) -> Tensor:
+    if not runs_on_cpu(rgb.device):
+        return rgb.pow_(*columns(draws, rgb.device, 4))
     (exponent,) = columns(draws / np.log(2), rgb.device, 4)
     return rgb.clamp_(min=1e-20).log_().mul_(exponent).exp2_()  # twice as fast as pow
 
@@ -32,35 +35,38 @@ def tone_curve(rgb: Tensor, draws: Floats) -> Tensor:
     low, high = draws.T
     polynomial = np.column_stack([3 * low, 3 * high - 6 * low, 1 + 3 * low - 3 * high])
     linear, square, cube = columns(polynomial, rgb.device, 4)
-    return (rgb * cube).add_(square).mul_(rgb).add_(linear).mul_(rgb)
+    curve = scale_and_shift(rgb, cube, square, out=torch.empty_like(rgb))
+    return scale_and_shift(curve, rgb, linear, out=curve).mul_(rgb)
 
 
 def brightness_contrast(rgb: Tensor, draws: Floats) -> Tensor:
-    brightness, contrast = columns(draws, rgb.device, 4)
-    return rgb.mul_(1 + contrast).add_(brightness)
+    brightness, gain = columns(draws + np.array([0, 1]), rgb.device, 4)
+    return scale_and_shift(rgb, gain, brightness, out=rgb).clamp_(0, 1)
 
 
 def colour_jitter(rgb: Tensor, draws: Floats) -> Tensor:
-    brightness, contrast, saturation, hue = columns(draws, rgb.device, 4)
+    brightness, contrast, _, hue = columns(draws, rgb.device, 4)
     rgb = rgb.mul_(brightness).clamp_(0, 1)
     mean = luma(rgb.mean(dim=(2, 3), keepdim=True))
-    rgb = rgb.mul_(contrast).add_(mean * (1 - contrast)).clamp_(0, 1)
-    grey = luma(rgb).mul_(1 - saturation)
-    return _turn_hue(rgb.mul_(saturation).add_(grey).clamp_(0, 1), hue)
+    rgb = scale_and_shift(rgb, contrast, mean * (1 - contrast), out=rgb).clamp_(0, 1)
+    kept = draws[:, 2, None, None]
+    rgb = mix_channels(rgb, kept * np.eye(3) + (1 - kept) * np.array(LUMA))
+    return _turn_hue(rgb.clamp_(0, 1), hue)
 
 
 def monochrome(rgb: Tensor, draws: Floats) -> Tensor:
-    return mix_channels(rgb, np.where(draws[..., None] > 0, SEPIA, [LUMA] * 3))
+    return mix_channels(rgb, np.where(draws[..., None] > 0, SEPIA, [LUMA] * 3)).clamp_(0, 1)
 
 
 def _turn_hue(rgb: Tensor, turns: Tensor) -> Tensor:
     """In HSV. Sixths of a turn are signed distances round the colour hexagon, from red."""
     red, green, blue = rgb.chunk(3, dim=1)
-    highest = torch.maximum(torch.maximum(red, green), blue)
-    chroma = highest - torch.minimum(torch.minimum(red, green), blue)
+    highest, lowest = rgb.amax(dim=1, keepdim=True), rgb.amin(dim=1, keepdim=True)
     # From red to cyan by either side, red falls and the other two rise: their sum is the distance.
-    distance = (green + blue).sub_(red).sub_(highest).div_(chroma + 1e-12).add_(2)
-    hue = distance.copysign_(green - blue).div_(6).add_(turns)
-    away = hue - torch.arange(3, dtype=rgb.dtype, device=rgb.device)[:, None, None] / 3
-    away = away.sub_(away.round()).abs_()
-    return away.mul_(-6).add_(1).clamp_(-1, 0).mul_(chroma).add_(highest)
+    distance = (green + blue).sub_(red).sub_(highest).div_((highest - lowest).add_(1e-12)).add_(2)
+    hue = distance.copysign_(green - blue)
+    # A channel is lowest within a sixth of the hue opposite its own, and highest beyond two.
+    opposite = torch.arange(3, 9, 2, dtype=rgb.dtype, device=rgb.device)[:, None, None]
+    away = hue + ((6 * turns - opposite) % 6 - 3)  # from -6 to 6, where 3 and -3 are the opposite
+    share = away.abs_().sub_(3).abs_().sub_(1).clamp_(0, 1)
+    return torch.lerp(lowest, highest, share, out=share)

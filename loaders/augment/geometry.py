@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from loaders.augment.cameras import Lenses, reach_of
-from loaders.augment.lens_table import is_tame
 from shardify.common.arrays import Flags, Floats, Size
 from shardify.format.cameras import Cameras, lens_keys
 
@@ -55,13 +54,6 @@ class Geometry:
     def reach(self) -> Floats:
         """The normalised radius of the output's farthest corner."""
         return reach_of(np.array([0.0, 0, *self.size[::-1]]), self.K)
-
-    def fits_table(self) -> Flags:
-        """Whether a LensTable can stand for each lens. Drawn ones were chosen so that it can."""
-        fits, stored = self.new_lens.copy(), ~self.new_lens & ~self.lenses.is_none
-        if stored.any():
-            fits[stored] = is_tame(self.lenses[stored], self.reach[stored])
-        return fits
 
     def applied_to(self, cameras: Cameras) -> Cameras:
         """The source's cameras, as those of the output."""

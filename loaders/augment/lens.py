@@ -9,7 +9,7 @@ import numpy as np
 from loaders.augment.cameras import Lenses
 from loaders.augment.config import Lens
 from loaders.augment.distributions import between, normal, truncated_normal
-from loaders.augment.lens_table import is_tame
+from loaders.augment.lens_table import is_invertible
 from shardify.common.arrays import Flags, Floats
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
@@ -114,7 +114,7 @@ def _from_ranges(
     uniform = keys.uniform(MAX_PARAMETERS)[..., None]
     for place, name in enumerate(model.parameter_names()):
         lenses.parameters[..., place] = between(uniform[place], ranges.get(name, (0, 0)))
-    return lenses, is_tame(lenses.reshape(-1), reach.reshape(-1)).reshape(reach.shape)
+    return lenses, is_invertible(lenses.reshape(-1), reach.reshape(-1)).reshape(reach.shape)
 
 
 def _invertible(lens: Floats, reach: Floats) -> Flags:

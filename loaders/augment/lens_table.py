@@ -1,6 +1,7 @@
 """A lens is solved once, along a radius, and each pixel looks its direction up."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.cameras import Lenses
-from loaders.augment.rows import columns
+from loaders.augment.rows import columns, runs_on_cpu, upload
 from shardify.common.arrays import Flags, Floats, Size
 from shardify.lenses import RadialLens
 from shardify.lenses.base import Direction
@@ -18,42 +19,61 @@ ENTRIES_PER_ROOT_PIXEL = 110
 TRIAL_ENTRIES, TRIAL_TOLERANCE = 4096, 2e-6
 """A lens that a table of this length serves to this share of a radius is good to 0.002 px."""
 _RADII = np.linspace(0, 1, 9)[1:, None, None]
-_COMPASS = np.arange(4)[:, None] * math.pi / 2 + 0.5
+_COMPASS = np.arange(8)[:, None] * math.pi / 4 + 0.5
 _PROBES = _RADII * np.cos(_COMPASS), _RADII * np.sin(_COMPASS)
+MAX_IMPROVEMENTS = 4
 
 
 class LensTable:
-    """For N frames. `reach` (N) is the normalised radius of each output's farthest corner."""
+    """For N frames of one model. `reach` (N) is the radius of each output's farthest corner."""
 
-    def __init__(self, lens: RadialLens, reach: Floats, size: Size, device: torch.device) -> None:
-        self._lens = lens
-        last, self._scale = columns(np.column_stack([reach**2, 2 / reach**2]), device, 3)
+    def __init__(
+        self, lenses: Lenses, reach: Floats, improvements: int, size: Size, device: torch.device
+    ) -> None:
+        self._improvements = improvements
         entries = math.ceil(ENTRIES_PER_ROOT_PIXEL * math.hypot(*size) ** 0.5)
-        shares = torch.linspace(0, 1, entries, dtype=torch.float32, device=device)
-        self._z = lens.z_at(torch, last * shares)[:, None]
+        last, self._scale = columns(np.column_stack([reach**2, 2 / reach**2]), device, 3)
+        self._lens = cast(RadialLens, lenses.on_device(device))
+        if runs_on_cpu(device):  # NumPy's calls cost a third of torch's
+            r2 = np.linspace(0, 1, entries)[:, None] * reach**2
+            z = upload(cast(RadialLens, lenses.as_one()).z_at(np, r2).T[:, None], device)
+        else:
+            shares = torch.linspace(0, 1, entries, dtype=torch.float32, device=device)
+            z = self._lens.z_at(torch, last * shares)
+        self._z = z[:, None]
 
     def directions(self, u: Tensor, v: Tensor) -> Direction:
         """Of a row of u (N, 1, w) and a column of v (N, h, 1)."""
         place = (self._scale * u * u - 1) + self._scale * v * v
         grid = place[..., None].expand(-1, -1, -1, 2)  # the table has one row, so any y finds it
         z = functional.grid_sample(self._z, grid, "bilinear", "border", align_corners=True)
-        return self._lens.direction(torch, u, v, z[:, 0])
+        direction: Direction = u, v, z[:, 0]
+        for _ in range(self._improvements):
+            direction = self._lens.improved(u, v, direction)
+        return direction
 
 
-def is_tame(lenses: Lenses, reach: Floats) -> Flags:
-    """Whether each of N lenses has an inverse out to `reach`, and a table would find it."""
-    tame = np.zeros(len(reach), bool)
-    for model in set(lenses.model.tolist()):
-        own = lenses.model == model
-        lens = lenses[own].as_one()
-        u, v = (probe * reach[own] for probe in _PROBES)
-        with np.errstate(all="ignore"):
-            if isinstance(lens, RadialLens):
-                r2, half_step = (_RADII * reach[own]) ** 2, reach[own] ** 2 / TRIAL_ENTRIES / 2
-                between = lens.z_at(np, np.stack([r2 - half_step, r2 + half_step])).mean(axis=0)
-                direction = lens.direction(np, u, v, between)
-                found = lens.leads_back(np, direction, u, v, TRIAL_TOLERANCE)
-            else:
-                found = lens.unproject(np, u, v)[1] if lens else np.isfinite(u)
-        tame[own] = found.all(axis=(0, 1))
-    return tame
+def improvements_needed(lens: RadialLens, reach: Floats) -> Floats:
+    """For each of N lenses, after the look-up. Infinite where a table cannot serve."""
+    u, v = (probe * reach for probe in _PROBES)
+    r2, half_step = (_RADII * reach) ** 2, reach**2 / TRIAL_ENTRIES / 2
+    needed = np.full(len(reach), math.inf)
+    with np.errstate(all="ignore"):
+        direction = u, v, lens.z_at(np, np.stack([r2 - half_step, r2 + half_step])).mean(axis=0)
+        for count in [0] if lens.is_symmetric else range(1, MAX_IMPROVEMENTS + 1):
+            direction = lens.improved(u, v, direction)
+            found = lens.leads_back(np, direction, u, v, TRIAL_TOLERANCE).all(axis=(0, 1))
+            needed[found & np.isinf(needed)] = count
+            if np.isfinite(needed).all():
+                break
+    return needed
+
+
+def is_invertible(lenses: Lenses, reach: Floats) -> Flags:
+    """For N lenses of one model: out to `reach`, and by a table if the model is radial."""
+    lens = lenses.as_one()
+    assert lens
+    if isinstance(lens, RadialLens):
+        return np.isfinite(improvements_needed(lens, reach))
+    with np.errstate(all="ignore"):
+        return np.asarray(lens.unproject(np, *(p * reach for p in _PROBES))[1].all(axis=(0, 1)))

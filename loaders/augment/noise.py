@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.colour import LUMA, luma, mix_channels
-from loaders.augment.rows import columns, upload
+from loaders.augment.rows import columns, scale_and_shift, upload
 from shardify.common.arrays import Floats
 
 BANK_SIZE = 2**22
@@ -36,6 +36,8 @@ CHROMA_STEPS = np.full((8, 8), 99)
 CHROMA_STEPS[:4, :4] = [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]]
 YCC_FROM_RGB = np.array([LUMA, (np.eye(3)[2] - LUMA) / 1.772, (np.eye(3)[0] - LUMA) / 1.402])
 RGB_FROM_YCC = np.linalg.inv(YCC_FROM_RGB)
+CENTRING = np.array([-128 / 255, 0, 0])
+TURN_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]])
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / 2
 DCT[0] /= math.sqrt(2)
 TWO_DCTS = np.kron(np.eye(2), DCT)
@@ -62,7 +64,7 @@ def _surviving(reduction: Floats) -> Floats:
 def gaussian_noise(rgb: Tensor, draws: Floats) -> Tensor:
     variance, offset, reduction = draws.T
     (sigma,) = columns((np.sqrt(variance) / 255 * _surviving(reduction))[:, None], rgb.device, 4)
-    return rgb.addcmul_(_white_noise(offset, rgb.shape[1:], rgb.device), sigma)
+    return rgb.addcmul_(_white_noise(offset, rgb.shape[1:], rgb.device), sigma).clamp_(0, 1)
 
 
 def sensor_noise(rgb: Tensor, draws: Floats) -> Tensor:
@@ -70,12 +72,12 @@ def sensor_noise(rgb: Tensor, draws: Floats) -> Tensor:
     strength, hue, offset, reduction = draws.T
     surviving = _surviving(reduction)
     angle = 2 * np.pi * hue * strength * surviving / math.sqrt(3)
-    intensity, gain, turn = columns(np.column_stack([strength, surviving, angle]), rgb.device, 4)
+    intensity, gain = columns(np.column_stack([strength, surviving]), rgb.device, 4)
     shot, swirl = _white_noise(offset, (2, *rgb.shape[2:]), rgb.device).chunk(2, dim=1)
     rate = luma(rgb[..., ::4, ::4]).std(dim=(2, 3), keepdim=True, correction=0) * intensity
-    lift = shot.mul_(gain * rate.sqrt() * intensity).add_(rate * intensity)
-    rgb = rgb.addcmul_(rgb.roll(1, 1).sub_(rgb.roll(-1, 1)), swirl.mul_(turn))
-    return rgb.mul_(1 - lift).add_(lift)
+    lift = scale_and_shift(shot, gain * rate.sqrt() * intensity, rate * intensity, out=shot)
+    rgb = rgb.addcmul_(mix_channels(rgb, angle[:, None, None] * TURN_ABOUT_GREY), swirl)
+    return rgb.lerp_(rgb.new_ones(()), lift).clamp_(0, 1)
 
 
 def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
@@ -83,9 +85,9 @@ def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
     quality, reduction = draws.T
     height, width = rgb.shape[2:]
     block = 16 if halve_chroma else 8
-    padded = functional.pad(rgb, (0, -width % (2 * block), 0, -height % block), "replicate")
-    planes = mix_channels(padded, YCC_FROM_RGB[None])
-    planes[:, :1].sub_(128 / 255)
+    margins = 0, -width % (2 * block), 0, -height % block
+    padded = functional.pad(rgb, margins, "replicate") if any(margins) else rgb
+    planes = mix_channels(padded, YCC_FROM_RGB[None], CENTRING)
     luma_steps = _steps(LUMA_STEPS, quality, reduction)
     chroma_steps = _steps(CHROMA_STEPS, quality, reduction if halve_chroma else reduction / 2)
     if halve_chroma:
@@ -94,8 +96,8 @@ def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
         planes = torch.cat([_quantise(planes[:, :1], luma_steps[:, None]), chroma], dim=1)
     else:
         planes = _quantise(planes, np.stack([luma_steps, chroma_steps, chroma_steps], axis=1))
-    planes[:, :1].add_(128 / 255)
-    return mix_channels(planes[..., :height, :width], RGB_FROM_YCC[None])
+    decoded = mix_channels(planes, RGB_FROM_YCC[None], -RGB_FROM_YCC @ CENTRING)
+    return torch.clamp(decoded[..., :height, :width], 0, 1, out=rgb)
 
 
 def _steps(table: Floats, quality: Floats, reduction: Floats) -> Floats:

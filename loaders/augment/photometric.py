@@ -11,7 +11,7 @@ from torch import Tensor
 from loaders.augment import colour, noise
 from loaders.augment.config import Photometric
 from loaders.augment.distributions import between, normal
-from loaders.augment.rows import put_rows, take_rows
+from loaders.augment.rows import put_rows, runs_on_cpu, take_rows
 from shardify.common.arrays import Flags, Floats
 from shardify.common.keyed import Keys
 
@@ -24,11 +24,14 @@ NOISE_STRIDE = 2_592_223
 @dataclass(frozen=True, eq=False)
 class Effect:
     apply: Callable[[Tensor, Floats], Tensor]
+    """It keeps colours within [0, 1]."""
     chosen: Flags
     draws: Floats
+    harmless: bool = False
+    """Whether the frames that are not chosen have draws that would leave them as they are."""
 
     def __getitem__(self, rows: Any) -> "Effect":
-        return Effect(self.apply, self.chosen[rows], self.draws[rows])
+        return Effect(self.apply, self.chosen[rows], self.draws[rows], self.harmless)
 
 
 def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats) -> list[Effect]:
@@ -45,7 +48,9 @@ def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats
 
     u = next(uniform)
     if gamma := config.gamma:
-        add(colour.gamma, u[0] < gamma.chance, between(u[1], gamma.exponent))
+        chosen = u[0] < gamma.chance
+        exponent = np.where(chosen, between(u[1], gamma.exponent), 1)
+        effects.append(Effect(colour.gamma, chosen, exponent[:, None], harmless=True))
     u = next(uniform)
     if tone := config.tone_curve:
         low, high = (tone.std * normal(u[1:3]) + [[tone.low_mean], [tone.high_mean]]).clip(0, 1)
@@ -93,8 +98,9 @@ def apply_effects(rgb: Tensor, effects: list[Effect]) -> Tensor:
     """Overwrites `rgb`. The host knows who drew an effect, so the others cost nothing."""
     for effect in effects:
         rows = np.flatnonzero(effect.chosen)
-        if len(rows) == len(rgb):
-            rgb = effect.apply(rgb, effect.draws).clamp_(0, 1)
+        # On an accelerator, picking frames out and putting them back costs more than one pass.
+        if len(rows) == len(rgb) or (len(rows) and effect.harmless and not runs_on_cpu(rgb.device)):
+            rgb = effect.apply(rgb, effect.draws)
         elif len(rows):
-            put_rows(rgb, rows, effect.apply(take_rows(rgb, rows), effect.draws[rows]).clamp_(0, 1))
+            put_rows(rgb, rows, effect.apply(take_rows(rgb, rows), effect.draws[rows]))
     return rgb

@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.geometry import Geometry, crop_box
-from loaders.augment.rows import Rows, group_rows, put_rows, runs_on_cpu, take_rows
+from loaders.augment.rows import Rows, group_rows, put_rows, runs_on_cpu, take_rows, upload
 from shardify.common.arrays import Floats, Size
 
 LEVELS_PER_OCTAVE = 4
 """Frames share a reduction, so that a batch needs only a few whatever its zooms."""
 MAX_REDUCTION = 32
 """In one step: CUDA's kernel keeps the whole filter in shared memory."""
+
+MARGIN = 2
+"""How far a bicubic kernel reaches."""
 
 Reduced = list[tuple[Rows, Tensor]]
 """Float pictures, in groups of one size."""
@@ -38,7 +41,7 @@ def reduce_for_warp(pictures: Tensor, geometry: Geometry, source: Size) -> Reduc
     reduction = base * 2 ** (levels / LEVELS_PER_OCTAVE)
     sizes = np.rint(source / reduction[:, ::-1]).clip(1, pictures.shape[-2:]).astype(int)
     return [
-        (rows, to_unit_float(_resized(take_rows(pictures, rows), size)))
+        (rows, _for_sampling(_resized(take_rows(pictures, rows), size)))
         for size, rows in group_rows(sizes).items()
     ]
 
@@ -47,8 +50,12 @@ def warp_reduced(reduced: Reduced, grid: Tensor) -> Tensor:
     """The colours at the (N, 2, h, w) positions, which run from -1 to 1 across the source."""
 
     def sample(pictures: Tensor, rows: Rows) -> Tensor:
-        own = take_rows(grid, rows).movedim(1, -1)
-        return functional.grid_sample(pictures, own, "bicubic", "border", align_corners=False)
+        own, outside = take_rows(grid, rows), "border"
+        if runs_on_cpu(grid.device):
+            height, width = pictures.shape[2:]
+            inner = np.array([1 - 2 * MARGIN / width, 1 - 2 * MARGIN / height])
+            own, outside = own * upload(inner[:, None, None], grid.device), "zeros"
+        return functional.grid_sample(pictures, own.movedim(1, -1), "bicubic", outside, False)
 
     if len(reduced) == 1:
         return sample(reduced[0][1], reduced[0][0]).clamp_(0, 1)
@@ -70,6 +77,20 @@ def divide_levels(levels: Tensor, out: Tensor) -> Tensor:
     if runs_on_cpu(levels.device):  # where a division of bytes would make a hidden copy
         return out.copy_(levels).div_(255)
     return torch.div(levels, 255, out=out)
+
+
+def _for_sampling(rgb: Tensor) -> Tensor:
+    """The CPU samples a third faster with channels last, and a margin in place of a border rule."""
+    if not runs_on_cpu(rgb.device):
+        return to_unit_float(rgb)
+    count, channels, height, width = rgb.shape
+    shape = count, height + 2 * MARGIN, width + 2 * MARGIN, channels
+    framed: Tensor = rgb.new_empty(shape, dtype=torch.float32).movedim(-1, 1)
+    framed[..., MARGIN:-MARGIN, MARGIN:-MARGIN] = rgb
+    for lines in (framed.numpy(), framed.numpy().swapaxes(2, 3)):
+        lines[:, :, :MARGIN] = lines[:, :, MARGIN, None]
+        lines[:, :, -MARGIN:] = lines[:, :, -MARGIN - 1, None]
+    return framed.div_(255) if rgb.dtype == torch.uint8 else framed
 
 
 def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:

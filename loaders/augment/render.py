@@ -187,4 +187,4 @@ def _write_picture(picture: Tensor, valid: Tensor | None, out: Tensor, rows: Row
         elif valid is None:
             room.copy_(unit)
         else:
-            torch.mul(unit, valid[:, None], out=room)
+            torch.mul(unit, valid[:, None].view(torch.uint8), out=room)  # bool converts slowly

@@ -53,6 +53,13 @@ def columns(values: Array, device: torch.device, dims: int) -> tuple[Tensor, ...
     return upload(values.T.reshape(*values.T.shape, *[1] * (dims - 1)), device).unbind()
 
 
+def scale_and_shift(values: Tensor, scale: Tensor, shift: Tensor, *, out: Tensor) -> Tensor:
+    values = values.expand(out.shape)
+    if runs_on_cpu(out.device):  # where two broadcasts are slower than two passes
+        return torch.mul(values, scale, out=out).add_(shift)
+    return torch.addcmul(shift, values, scale, out=out)
+
+
 def as_slice(rows: Rows) -> slice | None:
     first = int(rows[0])
     consecutive = rows.tolist() == list(range(first, first + len(rows)))

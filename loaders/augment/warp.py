@@ -9,16 +9,15 @@ from torch import Tensor
 
 from loaders.augment.cameras import Lenses
 from loaders.augment.geometry import Geometry
-from loaders.augment.lens_table import LensTable
+from loaders.augment.lens_table import LensTable, improvements_needed
 from loaders.augment.pictures import centre_crop, crop_and_resize, reduce_for_warp, warp_reduced
-from loaders.augment.rows import Rows, columns, group_rows, runs_on_cpu, upload
+from loaders.augment.rows import Rows, columns, group_rows, runs_on_cpu, scale_and_shift, upload
 from shardify.common.arrays import Floats, Size
 from shardify.common.lazy import lazy
 from shardify.kinds import MapKind, PixelMapping
 from shardify.kinds.mapping import Points
-from shardify.lenses import LensModel, Projection, RadialLens
+from shardify.lenses import Projection, RadialLens
 from shardify.lenses.base import Direction
-from shardify.lenses.mixture import lens_of
 from shardify.lenses.projection import at_unit_depth
 from shardify.lenses.radial import squared_length
 
@@ -134,10 +133,10 @@ class Warp(PixelMapping):
         if not self.geometry.new_lens[0]:
             return self._pixels
         x, y, z = self.directions
-        if undone := self.once("undone", lambda: self._lens(self.geometry.undone)):
+        if undone := self.once("undone", lambda: self.geometry.undone.on_device(self._device)):
             u, v, seen = undone.project(torch, x, y, z)
             return u.where(seen, FAR_OUTSIDE), v.where(seen, FAR_OUTSIDE)
-        if self.once("camera", self._solve_lens)[1] is None:  # only a table never gives NaN
+        if self.once("camera", self._solve_lens)[0].lens:  # without a table, there may be NaN
             x, y = x.nan_to_num(FAR_OUTSIDE), y.nan_to_num(FAR_OUTSIDE)
         if isinstance(z, float):
             return at_unit_depth(torch, (x, y, z))
@@ -158,9 +157,8 @@ class Warp(PixelMapping):
         to_grid = self.once("grid", lambda: self._to_source(grid_from_source))
         (x, y), (across, down) = self._points, self._pixels
         grid: Tensor = x.new_empty(len(self.geometry.box), 2, down.shape[1], across.shape[2])
-        shape = grid[:, 0].shape
-        torch.addcmul(to_grid.cx, x.expand(shape), to_grid.fx, out=grid[:, 0])
-        torch.addcmul(to_grid.cy, y.expand(shape), to_grid.fy, out=grid[:, 1])
+        scale_and_shift(x, to_grid.fx, to_grid.cx, out=grid[:, 0])
+        scale_and_shift(y, to_grid.fy, to_grid.cy, out=grid[:, 1])
         return grid
 
     @lazy
@@ -176,20 +174,19 @@ class Warp(PixelMapping):
 
     def _solve_lens(self) -> tuple[Projection, LensTable | None]:
         geometry = self.geometry
-        camera = self._camera(geometry.K, geometry.lenses)
-        if isinstance(camera.lens, RadialLens) and geometry.fits_table().all():
-            return camera, LensTable(camera.lens, geometry.reach, self.size, self._device)
-        return camera, None
+        lenses, reach, lens = geometry.lenses, geometry.reach, geometry.lenses.as_one()
+        if isinstance(lens, RadialLens):
+            tried_when_drawn = geometry.new_lens[0] and lens.is_symmetric
+            needed = 0 if tried_when_drawn else improvements_needed(lens, reach).max()
+            if np.isfinite(needed):
+                table = LensTable(lenses, reach, int(needed), self.size, self._device)
+                return self._camera(geometry.K), table
+        return self._camera(geometry.K, lenses), None
 
     def _camera(self, K: Floats, lenses: Lenses | None = None) -> Projection:
         """Without `lenses`, it serves for any scale and shift."""
         fx, fy, cx, cy = columns(K[:, (0, 1, 0, 1), (0, 1, 2, 2)], self._device, 3)
-        return Projection(torch, fx, fy, cx, cy, self._lens(lenses) if lenses else None)
-
-    def _lens(self, lenses: Lenses) -> LensModel | None:
-        if lenses.is_none.all():
-            return None
-        return lens_of(torch, lenses.forms, None, columns(lenses.parameters, self._device, 3))
+        return Projection(torch, fx, fy, cx, cy, lenses.on_device(self._device) if lenses else None)
 
 
 def plan_warps(

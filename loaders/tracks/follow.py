@@ -13,59 +13,75 @@ TIMES_AT_ONCE = 4
 
 
 def follow_points(
-    points: Tensor, layers: Tensor, at_source: Tensor, at_targets: Tensor, faces: Tensor
-) -> tuple[tuple[Tensor, Tensor], Iterator[Tensor], Tensor]:
-    """Each bound point's displacement, with its triangle, from the source time to T targets.
+    points: Tensor,
+    layers: Tensor,
+    at_source: Tensor,
+    at_targets: Tensor,
+    faces: Tensor,
+    views: Tensor,
+) -> tuple[Iterator[Tensor], Tensor]:
+    """Each point's displacement, with its triangle, from the source time to T targets.
 
-    `points` (N, 3, P) and the vertices, `at_source` (N, M, 3) and `at_targets` (N, T, M, 3), share
-    an origin. `layers` is (N, L, P), with faces counted from 1, and `faces` (N, F, 3).
-    Returns S places (view, point); their (3, S) displacements, time by time; and which are sound.
+    `points` (3, ...) and the vertices, `at_source` (N, M, 3) and `at_targets` (N, T, M, 3), share
+    an origin. `layers` is (L, ...), with faces counted from 1, and `faces` (N, F, 3). `views` says
+    which of the N each point belongs to. Returns (..., a few times, 3) displacements, in the order
+    of time, and which points have a sound binding; the others stay put.
     """
-    count, _, per_view = points.shape
-    device = points.device
-    if device.type == "cpu":
-        places = layers.amax(dim=1).flatten().nonzero()[:, 0]
-    else:  # counting the bound points would wait for the device; the others are never accepted
-        places = torch.arange(count * per_view, device=device)
-    view, point = places // per_view, places % per_view
-    position = points[view, :, point]
-
-    corners = (
-        faces + torch.arange(count, device=device)[:, None, None] * at_source.shape[1]
-    ).flatten(0, 1)
+    count, device = len(faces), faces.device
+    first_vertex = torch.arange(count, device=device)[:, None, None] * at_source.shape[1]
+    corners = (faces + first_vertex).flatten(0, 1)
     source, targets = at_source.flatten(0, 1), at_targets.transpose(1, 2).flatten(0, 1)
     origin, edge1, edge2, cross = _triangles(source, corners)
     area = (cross * cross).sum(-1, keepdim=True)
     normal = _unit(cross)
+    turned = _unit(_triangles(targets, corners)[3]) - normal[:, None]
+    sound = (area[:, 0] > MIN_AREA_SQUARED) & turned.isfinite().flatten(1).all(dim=1)
     # Dotted with a point's offset from the first corner, these give b1, b2 and the height.
-    duals = torch.stack(
-        [edge2.cross(cross, -1) / area, cross.cross(edge1, -1) / area, normal], dim=1
-    )
-    table = torch.cat(
-        [targets - source[:, None], _unit(_triangles(targets, corners)[3]) - normal[:, None]]
-    ).flatten(1)
-    sound = (area[:, 0] > MIN_AREA_SQUARED) & table[len(source) :].isfinite().all(dim=1)
+    duals = torch.stack([edge2.cross(cross, -1) / area, cross.cross(edge1, -1) / area, normal], -1)
+    frames = torch.cat([origin.where(sound[:, None], torch.nan)[:, None], duals], dim=1)
 
-    face = torch.zeros_like(places)
-    weights, accepted = torch.zeros_like(position), torch.zeros_like(places, dtype=torch.bool)
-    for layer in layers.unbind(1):
-        number = layer[view, point]
-        candidate = (number - 1).clamp(min=0) + view * faces.shape[1]
-        offset = position - origin.index_select(0, candidate)
-        found = (duals.index_select(0, candidate) * offset[:, None]).sum(-1)
-        fits = (number > 0) & sound[candidate] & (found[:, 2].abs() <= MAX_HEIGHT)
-        face, weights = candidate.where(fits, face), found.where(fits[:, None], weights)
-        accepted |= fits
+    # A point moves as its triangle's first corner, two edges and normal do, weighted 1, b1, b2, h.
+    moved = [(targets - source[:, None]).index_select(0, corner) for corner in corners.unbind(1)]
+    motions = torch.stack([moved[0], moved[1] - moved[0], moved[2] - moved[0], turned], dim=1)
 
-    rows = torch.cat([corners.index_select(0, face), face[:, None] + len(source)], dim=1)
-    weights = torch.cat([1 - weights[:, :1] - weights[:, 1:2], weights], dim=1) * accepted[:, None]
+    face, weights, accepted = _bind(points, layers, frames, views * faces.shape[1])
+    rows = (4 * face).view(-1, 1) + torch.arange(4, dtype=face.dtype, device=device)
     # A few times at once: enough to share the look-ups, and few enough to stay in cache.
     pieces = (
         functional.embedding_bag(rows, piece.contiguous(), mode="sum", per_sample_weights=weights)
-        for piece in table.nan_to_num(0, 0, 0).split(3 * TIMES_AT_ONCE, dim=1)
+        for piece in motions.nan_to_num_(0, 0, 0)
+        .flatten(0, 1)
+        .flatten(1)
+        .split(3 * TIMES_AT_ONCE, 1)
     )
-    moved = (step for piece in pieces for step in piece.T.contiguous().split(3))
-    return (view, point), moved, accepted
+    return (piece.view(*accepted.shape, piece.shape[1] // 3, 3) for piece in pieces), accepted
+
+
+def _bind(
+    points: Tensor, layers: Tensor, frames: Tensor, first_face: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each point's last acceptable face, its (S, 4) weights or zeros, and whether it has one."""
+    best: tuple[Tensor, Tensor, Tensor] | None = None
+    for number in layers:
+        face = (number + (first_face - 1)).clamp_(min=0)
+        frame = frames.index_select(0, face.flatten()).view(*face.shape, 4, 3)
+        origin, by_x, by_y, by_z = frame.movedim((-2, -1), (0, 1))
+        x, y, z = points - origin
+        found = (by_x * x).addcmul_(by_y, y).addcmul_(by_z, z)
+        fits = (found[2].abs() <= MAX_HEIGHT).logical_and_(number > 0)
+        if best:
+            face, found, fits = (
+                face.where(fits, best[0]),
+                found.where(fits, best[1]),
+                fits | best[2],
+            )
+        best = face, found, fits
+    assert best
+    face, found, accepted = best
+    weights = found.new_empty(*face.shape, 4)
+    weights[..., 0] = accepted
+    torch.where(accepted, found, found.new_zeros(()), out=weights[..., 1:].movedim(-1, 0))
+    return face, weights.view(-1, 4), accepted
 
 
 def _triangles(vertices: Tensor, corners: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

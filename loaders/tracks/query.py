@@ -1,6 +1,6 @@
 """Where any pixel of any frame is at any time, seen from any camera of its sequence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from loaders.augment.render import full_precision
-from loaders.augment.rows import Allocate, move
-from loaders.tracks.follow import follow_points
+from loaders.augment.rows import Allocate, move, runs_on_cpu
+from loaders.tracks.follow import TIMES_AT_ONCE, follow_points
 from loaders.tracks.views import CAMERA_KEYS, View
 from shardify.common.errors import SettingError
 from shardify.kinds.mapping import Points
@@ -91,12 +91,14 @@ def query_tracks(
         reference = of_view(reference_view, *_VIEW_KEYS)
         camera = View(reference, target_time if reference_time is None else reference_time)
         points = camera.to_camera(world)
+        at_target = reference_time in (None, target_time)
+        seen = camera.sees(points) if at_target else visible_in(View(reference, target_time), world)
         found = {
             "world": world,
             "camera": points,
             "pixels": torch.stack(camera.project(points), dim=1),
             "valid": valid,
-            "visible": visible_in(View(reference, target_time), world) & valid,
+            "visible": seen & valid,
         }
     return Tracks(**{name: values.unflatten(-1, shape) for name, values in found.items()})
 
@@ -122,31 +124,49 @@ def decode_tracks(
         pixels = torch.arange(height * width, device=depth.device) if places is None else places
         plane = view.unproject((pixels % width).float(), (pixels // width).float())
     offsets = view.offsets(*plane, depth)
-    has_point = (depth > 0) & ~offsets[:, 0].isnan()
-    offsets.nan_to_num_(0)
+    has_point = (depth > 0).logical_and_(offsets[:, 0].isfinite())
 
     vertices = batch["mesh_vertices"]
     targets = vertices if target_time is None else vertices[:, target_time, None]
     near_mesh = offsets + (view.position - batch["mesh_origin"][..., None])
-    (views, points), moved, accepted = follow_points(
-        near_mesh,
-        layers[:, 1:] * has_point[:, None],
+    bound = layers[:, 1:] * has_point[:, None]
+    views = torch.arange(len(depth), dtype=layers.dtype, device=depth.device)
+    # The CPU follows only the bound points. Elsewhere, counting them would wait for the device.
+    chosen: Any = (slice(None), slice(None))
+    if sparse := runs_on_cpu(depth.device):
+        chosen = bound.amax(dim=1).nonzero(as_tuple=True)
+    moved, accepted = follow_points(
+        near_mesh.transpose(0, 1)[:, chosen[0], chosen[1]],
+        bound.transpose(0, 1)[:, chosen[0], chosen[1]],
         vertices[:, source_time],
         targets,
         batch["mesh_faces"],
+        views[chosen[0]] if sparse else views[:, None],
     )
-    valid = (layers[:, 0] > 0) & has_point
-    valid[views, points] |= accepted
-    world = offsets.add_(view.position).mul_(valid[:, None])
+    valid = (layers[:, 0] > 0).logical_and_(has_point)
+    valid[chosen] |= accepted
+    world = offsets.add_(view.position).masked_fill_(~valid[:, None], 0)
 
     shape = (len(world), targets.shape[1], *world.shape[1:])
     tracks = empty(shape, world.dtype) if empty else world.new_empty(shape)
-    rows = views * tracks.stride(0) + points
-    flat = (rows + torch.arange(3, device=rows.device)[:, None] * world.shape[2]).view(-1)
-    for time, step in enumerate(moved):
+    if sparse:
+        _add_at(tracks, world, moved, *chosen)
+    else:
+        for room, steps in zip(tracks.split(TIMES_AT_ONCE, dim=1), moved, strict=True):
+            torch.add(world[:, None], steps.movedim(1, -1), out=room)
+    return tracks, valid
+
+
+def _add_at(
+    tracks: Tensor, world: Tensor, moved: Iterable[Tensor], views: Tensor, points: Tensor
+) -> None:
+    """Fill `tracks` with `world`, plus the displacements of the chosen points."""
+    axes = torch.arange(3, device=world.device)[:, None]
+    flat = (views * tracks.stride(0) + points + axes * world.shape[2]).view(-1)
+    steps = (step for piece in moved for step in piece.flatten(1).T.contiguous().split(3))
+    for time, step in enumerate(steps):
         tracks[:, time].copy_(world)
         tracks.view(-1)[time * tracks.stride(1) :].scatter_add_(0, flat, step.view(-1))
-    return tracks, valid
 
 
 def visible_in(view: View, world: Tensor) -> Tensor:

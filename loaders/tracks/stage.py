@@ -138,7 +138,8 @@ class TrackStage(OptionalStage):
         tracks, valid = decode_tracks(batch, layers, query, plane=(x, y), empty=empty)
         visible = empty((*tracks.shape[:2], tracks.shape[3]), torch.bool)
         for time in range(self._settings.clip_length):
-            seen = visible_in(View(batch, time, forms), tracks[:, time])
+            # In the query frame, each point is the very one that its pixel shows.
+            seen = valid if time == query else visible_in(View(batch, time, forms), tracks[:, time])
             torch.logical_and(seen, valid, out=visible[:, time])
         found = {"tracks": tracks, "tracks_valid": valid, "tracks_visible": visible}
         return {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loaders.augment.rows import scale_and_shift
 from loaders.projection import projection_of, to_camera
 from shardify.kinds.mapping import Points
 from shardify.lenses.mixture import Forms
@@ -52,8 +53,8 @@ class View:
         x, y, z = points.unbind(1)
         u, v, in_view = own.lens.project(torch, x, y, z) if own.lens else (x / z, y / z, None)
         grid = points.new_empty(len(points), 2, 1, points.shape[2])
-        torch.addcmul(own.cx * (2 / width) - 1, u, own.fx * (2 / width), out=grid[:, 0, 0])
-        torch.addcmul(own.cy * (2 / height) - 1, v, own.fy * (2 / height), out=grid[:, 1, 0])
+        scale_and_shift(u, own.fx * (2 / width), own.cx * (2 / width) - 1, out=grid[:, 0, 0])
+        scale_and_shift(v, own.fy * (2 / height), own.cy * (2 / height) - 1, out=grid[:, 1, 0])
         grid = grid.nan_to_num_(2, 2, 2).movedim(1, -1)
         limit = functional.grid_sample(self._farthest()[:, None], grid, "nearest", "zeros", False)
         seen = (z <= limit[:, 0, 0]).logical_and_(z > 0)

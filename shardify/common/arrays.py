@@ -27,9 +27,13 @@ def as_type(values: AnyArray, dtype: Any) -> AnyArray:
 
 def add_product(base: AnyArray, one: AnyArray, other: AnyArray) -> AnyArray:
     """base + one * other. On tensors it is a single pass over memory."""
-    if hasattr(base, "addcmul") and hasattr(one, "addcmul"):
-        return base.addcmul(one, other) if hasattr(other, "addcmul") else base.add(one, alpha=other)
-    return base + one * other
+    if not (hasattr(base, "addcmul") and hasattr(one, "addcmul")):
+        return base + one * other
+    if not hasattr(other, "addcmul"):
+        return base.add(one, alpha=other)
+    if base.is_cpu and base.shape != one.shape:  # there, two broadcasts are slower than two passes
+        return base + one * other
+    return base.addcmul(one, other)
 
 
 def mix(start: AnyArray, end: AnyArray, weight: AnyArray) -> AnyArray:

@@ -58,6 +58,9 @@ class Taps:
 
     @lazy
     def _nearest(self) -> AnyArray:
+        if "_cell" in vars(self) and min(self._width, self._height) > 1:  # the same, for less
+            across, down = self.weights
+            return add_product(self._cell + (across >= 0.5), down >= 0.5, self._width)
         return self._index(self._whole(self._x, self._width), self._whole(self._y, self._height))
 
     @lazy

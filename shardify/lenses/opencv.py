@@ -19,7 +19,7 @@ from shardify.lenses.radial import (
     squared_length,
 )
 
-QUICK_TANGENTIAL_STEPS, CAREFUL_TANGENTIAL_STEPS = 2, 4
+TANGENTIAL_STEPS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +40,7 @@ class OpenCv(RadialLens):
     def project(
         self, xp: ModuleType, x: AnyArray, y: AnyArray, z: AnyArray
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
-        if not (isinstance(z, float) and z == 1):
-            x, y = x / z, y / z
+        x, y = _divided(x, y, z)
         r2 = squared_length(x, y)
         u, v = self._distort(x, y, r2, self._full_gain(x, y, self._gain(r2)))
         return u, v, (r2 < self._fold**2) & (z > 0)
@@ -49,7 +48,9 @@ class OpenCv(RadialLens):
     def unproject(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> tuple[Direction, AnyArray]:
         radius = xp.sqrt(squared_length(u, v) + TINY)
         scale = solve_carefully(xp, self._radius, radius, radius, self._fold) / radius
-        direction = self._corrected(u, v, u * scale, v * scale, CAREFUL_TANGENTIAL_STEPS)
+        direction = u * scale, v * scale, 1.0
+        for _ in range(TANGENTIAL_STEPS):
+            direction = self.improved(u, v, direction)
         return direction, self.leads_back(xp, direction, u, v)
 
     def z_at(self, xp: ModuleType, r2: AnyArray) -> AnyArray:
@@ -58,10 +59,28 @@ class OpenCv(RadialLens):
         radius = xp.sqrt(r2 + TINY)
         return radius / solve_quickly(self._radius, radius)
 
-    def direction(self, xp: ModuleType, u: AnyArray, v: AnyArray, z: AnyArray) -> Direction:
-        if self._is_radial:
-            return u, v, z
-        return self._corrected(u, v, u / z, v / z, QUICK_TANGENTIAL_STEPS)
+    @property
+    def is_symmetric(self) -> bool:
+        return is_zero(self.p1) and is_zero(self.p2)
+
+    def improved(self, u: AnyArray, v: AnyArray, direction: Direction) -> Direction:
+        """By Newton's method in the plane."""
+        if self.is_symmetric:
+            return direction
+        p1, p2, (x, y) = self.p1, self.p2, _divided(*direction)
+        r2 = squared_length(x, y)
+        gain = self._gain(r2)
+        bend, gain = self._bend(r2, gain), self._full_gain(x, y, gain)
+        miss_u = add_product(add_product(-u, r2, p2), x, gain)
+        miss_v = add_product(add_product(-v, r2, p1), y, gain)
+        along_x, along_y = add_product(4 * p2, x, bend), add_product(4 * p1, y, bend)
+        du_dx, dv_dy = add_product(gain, x, along_x), add_product(gain, y, along_y)
+        # -du/dy, which is -dv/dx too.
+        shear = add_product(x * (2 * p1 - along_y), y, -2 * p2)
+        scale = (shear * shear - du_dx * dv_dy) ** -1
+        x = add_product(x, scale, add_product(dv_dy * miss_u, shear, miss_v))
+        y = add_product(y, scale, add_product(du_dx * miss_v, shear, miss_u))
+        return x, y, 1.0
 
     def mirrored(self) -> "OpenCv":
         return replace(self, p2=-self.p2)
@@ -85,10 +104,6 @@ class OpenCv(RadialLens):
             square = gain * gain
             gain = (1 + gain * square * polynomial(square, above)) / polynomial(square, (1, *below))
         return gain
-
-    @property
-    def _is_radial(self) -> bool:
-        return is_zero(self.p1) and is_zero(self.p2)
 
     @property
     def _is_polynomial(self) -> bool:
@@ -135,32 +150,17 @@ class OpenCv(RadialLens):
 
     def _full_gain(self, x: AnyArray, y: AnyArray, gain: AnyArray) -> AnyArray:
         """With the share of the tangential terms that lies along (x, y)."""
-        if self._is_radial:
+        if self.is_symmetric:
             return gain
         return add_product(add_product(gain, y, 2 * self.p1), x, 2 * self.p2)
 
     def _distort(
         self, x: AnyArray, y: AnyArray, r2: AnyArray, full_gain: AnyArray
     ) -> tuple[AnyArray, AnyArray]:
-        if self._is_radial:
+        if self.is_symmetric:
             return x * full_gain, y * full_gain
         return add_product(x * full_gain, r2, self.p2), add_product(y * full_gain, r2, self.p1)
 
-    def _corrected(
-        self, u: AnyArray, v: AnyArray, x: AnyArray, y: AnyArray, steps: int
-    ) -> Direction:
-        """Newton's method in the plane, from the (x, y) that the radial terms alone give."""
-        p1, p2 = self.p1, self.p2
-        for _ in range(0 if self._is_radial else steps):
-            r2 = squared_length(x, y)
-            gain = self._gain(r2)
-            bend, gain = self._bend(r2, gain), self._full_gain(x, y, gain)
-            miss_u = add_product(add_product(-u, r2, p2), x, gain)
-            miss_v = add_product(add_product(-v, r2, p1), y, gain)
-            du_dx = add_product(gain, x, add_product(4 * p2, bend, x))
-            dv_dy = add_product(gain, y, add_product(4 * p1, bend, y))
-            shear = add_product(x * add_product(-2 * p1, -bend, y), y, -2 * p2)  # -du/dy, -dv/dx
-            scale = 1 / add_product(-du_dx * dv_dy, shear, shear)
-            x = add_product(x, scale, add_product(dv_dy * miss_u, shear, miss_v))
-            y = add_product(y, scale, add_product(du_dx * miss_v, shear, miss_u))
-        return x, y, 1.0
+
+def _divided(x: AnyArray, y: AnyArray, z: AnyArray) -> tuple[AnyArray, AnyArray]:
+    return (x, y) if isinstance(z, float) and z == 1 else (x / z, y / z)

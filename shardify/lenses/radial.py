@@ -34,12 +34,18 @@ class RadialLens(LensModel):
         It may go wrong near a fold: it is used only for lenses on which it has been tried.
         """
 
-    def direction(self, xp: ModuleType, u: AnyArray, v: AnyArray, z: AnyArray) -> Direction:
-        """From `z_at`'s answer. A model with terms that are not radial corrects for them here."""
-        return u, v, z
+    @property
+    def is_symmetric(self) -> bool:
+        """If not, `z_at` is for its radial terms alone, and `improved` sees to the others."""
+        return True
+
+    def improved(self, u: AnyArray, v: AnyArray, direction: Direction) -> Direction:
+        """One step nearer to the direction that is seen at (u, v)."""
+        return direction
 
     def unproject_unchecked(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> Direction:
-        return self.direction(xp, u, v, self.z_at(xp, squared_length(u, v)))
+        direction = u, v, self.z_at(xp, squared_length(u, v))
+        return self.improved(u, v, self.improved(u, v, direction))
 
     def leads_back(
         self,
