@@ -96,9 +96,10 @@ class Count(TorchDispatchMode):
         self.peak = max(self.peak, sum(self._held.values()))
 
 
-def write_datasets(folder: Path, frames: int) -> dict[str, Path]:
-    release = write_synth(folder / "release", 1, frames, ["DepthSharp", "SurfaceNormalSharp"])
-    shardify.convert(Sheet(frames), folder / "sheet", progress=False)
+def write_datasets(folder: Path, clips: int, length: int) -> dict[str, Path]:
+    """A scene for each clip, so that no frame comes twice in a batch."""
+    release = write_synth(folder / "release", clips, length, ["DepthSharp", "SurfaceNormalSharp"])
+    shardify.convert(Sheet(length, clips), folder / "sheet", progress=False)
     return {"synth": converted(release, folder / "synth"), "sheet": folder / "sheet"}
 
 
@@ -134,7 +135,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=10)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        datasets = write_datasets(Path(name), args.clips * args.length)
+        datasets = write_datasets(Path(name), args.clips, args.length)
         print(f"For a batch of {args.clips} clips of {args.length} frames, at 1280 x 720.")
         print("Host ms is the consumer's CPU time, without the launches themselves.\n")
         print_table(count_table(datasets, args.clips, args.length, args.batches))

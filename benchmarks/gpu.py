@@ -1,50 +1,92 @@
-"""On a GPU: the augmented rate against the plain one, and the GPU's time for each frame."""
+"""On a GPU, for each preset and for tracks: the device's time and memory, and the loader's rate."""
 
 import argparse
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.data import converted, write_synth
-from benchmarks.timing import CORES, count_frames, race, report
+from benchmarks.counting import CASES, count_table, make_loader, write_datasets
+from benchmarks.timing import CORES, count_frames, race
 from loaders import ClipLoader
+from shardify.cli.inspecting import print_table
+
+CLIPS, LENGTH = 8, 4
+PROFILED_STEPS = 4
+COLUMNS = "Frames/s", "x plain", "GPU us", "Upload us", "Kernels", "Host ms", "Peak GB"
+LEGEND = f"""\
+Batches of {CLIPS} clips of {LENGTH} frames at 1280 x 720. Plain is the loader with the same stored
+maps, no augmentation and uint8. GPU and upload times are for a frame, from torch's profiler.
+Kernels and the consumer's CPU time are for a batch. The peak includes the batches on their way."""
+
+
+def finished(loader: ClipLoader) -> int:
+    frames = count_frames(loader)
+    if loader.device.type == "cuda":
+        torch.cuda.synchronize(loader.device)
+    return frames
+
+
+def measure(datasets: dict[str, Path], case: str, device: str, steps: int) -> tuple[tuple, str]:
+    """The case's row, and its costliest operations."""
+    on_gpu, (dataset, _, fields) = device != "cpu", CASES[case]
+    options = {"batch_size": CLIPS, "clip_length": LENGTH, "device": device}
+    loader = make_loader(datasets, case, steps_per_epoch=steps, **options)
+    stored = fields.replace("rays", "").replace("tracks", "depth")
+    plain = ClipLoader(
+        datasets[dataset], fields=stored, dtype=torch.uint8, steps_per_epoch=steps, **options
+    )
+    rates = race({"own": partial(finished, loader), "plain": partial(finished, plain)}, rounds=2)
+    own, bare = (rate.frames_per_second for rate in rates.values())
+    plain.close()
+
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(loader.device)
+    start = time.thread_time()
+    count_frames(loader)
+    host = (time.thread_time() - start) / steps
+    peak = torch.cuda.max_memory_allocated(loader.device) if on_gpu else 0
+    loader.close()
+
+    short = make_loader(datasets, case, steps_per_epoch=min(steps, PROFILED_STEPS), **options)
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
+        frames = finished(short)
+    short.close()
+    events = [event for event in trace.events() if event.device_type.name == "CUDA"]
+    uploads = [event for event in events if "HtoD" in event.name]
+    upload, total = (sum(e.time_range.elapsed_us() for e in some) for some in (uploads, events))
+    row = (
+        case,
+        f"{own:,.0f}",
+        f"{own / bare:.2f}",
+        f"{(total - upload) / frames:.0f}",
+        f"{upload / frames:.0f}",
+        f"{(len(events) - len(uploads)) / len(short):.0f}",
+        f"{1000 * host:.1f}",
+        f"{peak / 1e9:.1f}",
+    )
+    return row, trace.key_averages().table("self_cuda_time_total", row_limit=12)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", help="cpu tries this script out")
-    device = parser.parse_args().device
-    on_gpu = device != "cpu"
-    with tempfile.TemporaryDirectory() as name:
-        dataset = converted(write_synth(Path(name, "release"), scenes=1), Path(name, "shards"))
-        options = {"batch_size": 32, "steps_per_epoch": 4 * CORES, "device": device}
-        plain = ClipLoader(dataset, dtype=torch.uint8, **options)
-        recipe = ClipLoader(dataset, augment="influx_pp", fields="rgb rays", **options)
-        print(
-            torch.cuda.get_device_name(plain.device) if on_gpu else "CPU", f"with {CORES} cores\n"
-        )
-
-        def finished(loader: ClipLoader) -> int:
-            frames = count_frames(loader)
-            if on_gpu:
-                torch.cuda.synchronize(loader.device)
-            return frames
-
-        report(
-            race({"plain": partial(finished, plain), "influx_pp": partial(finished, recipe)}),
-            plain="plain",
-        )
-        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
-            frames = finished(recipe)
-        kernels = [
-            e for e in trace.events() if e.device_type.name == "CUDA" and "Memcpy" not in e.name
-        ]
-        if kernels:
-            print(f"GPU time: {sum(e.device_time for e in kernels) / 1000 / frames:.3f} ms a frame")
-        print(trace.key_averages().table("self_device_time_total", row_limit=15))
+    parser.add_argument("--steps", type=int, default=min(40, 3 * CORES), help="in each timed pass")
+    args = parser.parse_args()
+    name = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    with tempfile.TemporaryDirectory() as folder:
+        datasets, rows = write_datasets(Path(folder), CLIPS, LENGTH), [("", *COLUMNS)]
+        for case in CASES:
+            row, operations = measure(datasets, case, args.device, args.steps)
+            rows.append(row)
+            print(case, operations, sep="\n", flush=True)
+        print(f"{name} with {CORES} cores, torch {torch.__version__}\n{LEGEND}\n")
+        print_table(rows)
+        print("\nThe count for the same batches:\n")
+        print_table(count_table(datasets, CLIPS, LENGTH, batches=4))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from benchmarks.data import HD, renders
 from benchmarks.timing import count_frames, race, report
 from loaders import ClipLoader
 from loaders.stages.buffers import BufferPool
-from loaders.tracks.query import decode_tracks
+from loaders.tracks.decode import decode_tracks
 from loaders.tracks.views import View
 from shardify.format.notes import SceneNotes, SceneObject
 from shardify.sources.base import SceneDetails
@@ -47,11 +47,13 @@ def waving_sheet(frames: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.nd
 
 
 class Sheet(shardify.Source):
-    def __init__(self, frames: int) -> None:
-        self.length = frames
+    def __init__(self, frames: int, scenes: int = 1) -> None:
+        self.length, self.count = frames, scenes
 
     def scenes(self, request: object) -> Iterator[shardify.Scene]:
-        yield shardify.Scene("sheet", self.frames, ("rgb", "camera", "depth", "tracks"), "train")
+        fields = "rgb", "camera", "depth", "tracks"
+        for number in range(self.count):
+            yield shardify.Scene(f"sheet_{number}", self.frames, fields, "train")
 
     def frames(self, workspace: object) -> Iterator[object]:
         vertices, faces, binding, depth = waving_sheet(self.length)
@@ -112,16 +114,18 @@ def main() -> None:
         rows, columns = torch.meshgrid(*(torch.arange(float(n)) for n in HD), indexing="ij")
         empty = BufferPool(2**30).tensor
 
-        def decode() -> tuple[torch.Tensor, torch.Tensor]:
-            plane = View(batch, 0).unproject(columns.flatten(), rows.flatten())
-            return decode_tracks(batch, batch["bindings"][:, 0], 0, plane=plane, empty=empty)
+        def decode() -> torch.Tensor:
+            view, tracks = View(batch, 0), empty((1, LENGTH, 3, rows.numel()), torch.float32)
+            plane = view.unproject(columns.flatten(), rows.flatten())
+            decode_tracks(batch, view, batch["bindings"][:, 0], plane, out=tracks)
+            return tracks
 
         plain = partial(plain_numpy, *waving_sheet(LENGTH))
-        np.testing.assert_allclose(decode()[0][0].transpose(1, 2), plain(), atol=1e-4)
+        np.testing.assert_allclose(decode()[0].transpose(1, 2), plain(), atol=1e-4)
         loader = ClipLoader(dataset, fields="tracks", steps_per_epoch=6, **options)
         contenders = {
             "plain NumPy, one thread": lambda: len(plain()),
-            "ours, one thread": lambda: decode()[0].shape[1],
+            "ours, one thread": lambda: decode().shape[1],
             "ClipLoader, with reading, depth and visibility": partial(count_frames, loader),
         }
         report(race(contenders), NumPy="plain NumPy, one thread")

@@ -53,10 +53,14 @@ class Augmenter(torch.nn.Module):
         that lie on the CPU spare a synchronisation. Give each rank and step its own `seed`, unless
         the batch brings one.
         """
-        given, recipe = (
-            GivenBatch(batch, self._kinds),
-            replace(self._recipe, training=self.training),
-        )
+        if torch.compiler.is_compiling():  # as a decorator, it would load the compiler on import
+            return dict(torch.compiler.disable(self._augment)(batch, seed))
+        return self._augment(batch, seed)
+
+    def _augment(self, batch: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
+        """Its draws are made in NumPy and differ each time, so there is nothing to compile."""
+        given = GivenBatch(batch, self._kinds)
+        recipe = replace(self._recipe, training=self.training)
         self._check_pictures(given.maps)
         key = _key(seed, batch.get("seed"))
         draws = recipe.draw(key.child(np.arange(given.lead[0])), key, given.source_cameras())

@@ -28,7 +28,9 @@ def gamma(rgb: Tensor, draws: Floats) -> Tensor:
     if not runs_on_cpu(rgb.device):
         return rgb.pow_(*columns(draws, rgb.device, 4))
     (exponent,) = columns(draws / np.log(2), rgb.device, 4)
-    return rgb.clamp_(min=1e-20).log_().mul_(exponent).exp2_()  # twice as fast as pow
+    values = rgb.clamp_(min=1e-20).numpy()
+    np.log(values, out=values)  # with NumPy's logarithm, this is three times as fast as pow
+    return rgb.mul_(exponent).exp2_()
 
 
 def tone_curve(rgb: Tensor, draws: Floats) -> Tensor:

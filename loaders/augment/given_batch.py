@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loaders.augment.cameras import NextCameras, SourceCameras
+from loaders.augment.rows import move
 from shardify.common.arrays import Array, Size
 from shardify.common.errors import SettingError
 from shardify.format.cameras import Cameras, lens_keys
@@ -88,7 +89,7 @@ class GivenBatch:
             tensor = tensor.float()
         else:
             self._check_kind(name, np.zeros((1, 1, *channels), np.int64))
-        return tensor.flatten(0, len(lead) - 1).to(self.device)  # type: ignore[no-any-return]
+        return move(tensor.flatten(0, len(lead) - 1), self.device)
 
     def _check_kind(self, name: str, example: Array) -> None:
         try:

@@ -33,10 +33,13 @@ class LensTable:
         self._improvements = improvements
         entries = math.ceil(ENTRIES_PER_ROOT_PIXEL * math.hypot(*size) ** 0.5)
         last, self._scale = columns(np.column_stack([reach**2, 2 / reach**2]), device, 3)
+        on_host = cast(RadialLens, lenses.as_one())
         self._lens = cast(RadialLens, lenses.on_device(device))
+        self.least_z = float(on_host.z_at(np, reach**2).min())
+        """Of the corners' directions. If it is positive, so is every pixel's."""
         if runs_on_cpu(device):  # NumPy's calls cost a third of torch's
-            r2 = np.linspace(0, 1, entries)[:, None] * reach**2
-            z = upload(cast(RadialLens, lenses.as_one()).z_at(np, r2).T[:, None], device)
+            r2 = np.arange(entries)[:, None] * (reach**2 / (entries - 1))
+            z = upload(on_host.z_at(np, r2).T[:, None], device)
         else:
             shares = torch.linspace(0, 1, entries, dtype=torch.float32, device=device)
             z = self._lens.z_at(torch, last * shares)

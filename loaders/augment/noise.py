@@ -110,13 +110,17 @@ def _steps(table: Floats, quality: Floats, reduction: Floats) -> Floats:
 
 
 def _quantise(planes: Tensor, steps: Floats) -> Tensor:
+    """Overwrites `planes`. Fresh buffers would cost the CPU more than the arithmetic does."""
     count, channels, height, width = planes.shape
     # Two blocks at a time across: BLAS is three times as slow on rows of eight.
-    pair = upload(TWO_DCTS, planes.device)
-    dct = pair[:8, :8]
-    across = planes.reshape(-1, 16) @ pair.T.contiguous()
-    coefficients = (dct @ across.view(-1, 8, width)).view(count, channels, -1, 8, width)
+    pair, pair_back = upload(np.stack([TWO_DCTS.T, TWO_DCTS]), planes.device)
+    dcts = upload(np.stack([DCT, DCT.T])[:, None], planes.device)
+    dct, dct_back = dcts.expand(-1, count * channels * height // 8, 8, 8)
+    planes = planes.contiguous()
+    across = torch.mm(planes.view(-1, 16), pair).view(-1, 8, width)
+    coefficients = torch.bmm(dct, across, out=planes.view(-1, 8, width))
     step = upload(steps[:, :, None], planes.device).repeat(1, 1, 1, 1, width // 8)
-    coefficients = coefficients.div_(step).round_().mul_(step)
-    across = dct.T @ coefficients.view(-1, 8, width)
-    return (across.view(-1, 16) @ pair).view(count, channels, height, width)
+    coefficients.view(count, channels, -1, 8, width).div_(step).round_().mul_(step)
+    torch.bmm(dct_back, coefficients, out=across)
+    torch.mm(across.view(-1, 16), pair_back, out=planes.view(-1, 16))
+    return planes

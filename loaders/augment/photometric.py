@@ -70,13 +70,9 @@ def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats
         )
     u = next(uniform)
     if gauss := config.gaussian_noise:
-        add(
-            noise.gaussian_noise,
-            u[0] < gauss.chance,
-            between(u[1], gauss.variance),
-            offsets[0],
-            reduction,
-        )
+        chosen = u[0] < gauss.chance
+        draws = np.column_stack([chosen * between(u[1], gauss.variance), offsets[0], reduction])
+        effects.append(Effect(noise.gaussian_noise, chosen, draws, harmless=True))
     u = next(uniform)
     if jpeg := config.jpeg:
         for halved in (True, False):

@@ -31,7 +31,9 @@ def centre_crop(source: Size, size: Size) -> Floats:
 def crop_and_resize(pictures: Tensor, geometry: Geometry) -> Tensor:
     """For frames that share one box of whole pixels. It may return a view."""
     left, top, width, height = geometry.box[0].astype(int).tolist()
-    return _resized(pictures[..., top : top + height, left : left + width], geometry.size)
+    cropped = pictures[..., top : top + height, left : left + width]
+    resized = _resized(cropped, geometry.size)
+    return resized if resized is cropped or resized.dtype == torch.uint8 else resized.clamp_(0, 1)
 
 
 def reduce_for_warp(pictures: Tensor, geometry: Geometry, source: Size) -> Reduced:
@@ -103,4 +105,4 @@ def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:
     on_bytes = rgb.dtype == torch.uint8 and runs_on_cpu(rgb.device)
     rgb = rgb.contiguous(memory_format=torch.channels_last) if on_bytes else to_unit_float(rgb)
     resized: Tensor = functional.interpolate(rgb, size, mode="bicubic", antialias=True)
-    return resized if on_bytes else resized.clamp_(0, 1)
+    return resized

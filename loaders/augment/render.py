@@ -12,17 +12,23 @@ from torch import Tensor
 from loaders.augment.photometric import apply_effects
 from loaders.augment.pictures import divide_levels, to_unit_float
 from loaders.augment.recipe import Draws, Recipe
-from loaders.augment.rows import Allocate, Rows, filling_rows, put_rows, runs_on_cpu, take_rows
+from loaders.augment.rows import (
+    Allocate,
+    Rows,
+    filling_rows,
+    put_rows,
+    rows_at_once,
+    runs_on_cpu,
+    take_rows,
+)
 from loaders.augment.warp import Warp, plan_warps
 from shardify.common.arrays import Size
 from shardify.kinds import Kind, MapKind
 
 CPU_PIXELS_AT_ONCE = 500_000
 """A whole batch's temporaries would fall out of the cache."""
-TEMPORARY_BYTES = 2 * 10**9
-"""On an accelerator, a batch that would need more than this beside itself is done in pieces."""
-SOURCE_BYTES, OUTPUT_BYTES = 8, 140
-"""The most that is needed for a source pixel's channel, and for an output pixel."""
+BYTES_PER_SOURCE_CHANNEL, BYTES_PER_PIXEL, BYTES_PER_CHANNEL = 4, 60, 16
+"""About the most that is needed for a pixel of the source, and for one of the output."""
 
 
 def allocate_outputs(
@@ -87,8 +93,11 @@ def _frames_at_once(
     if runs_on_cpu(device):
         return max(1, CPU_PIXELS_AT_ONCE // math.prod(size))
     channels = sum(math.prod(tensor.shape[1:-2]) for tensor in maps.values())
-    each = SOURCE_BYTES * channels * math.prod(source) + OUTPUT_BYTES * math.prod(size)
-    return max(1, TEMPORARY_BYTES // each)
+    per_output_pixel = BYTES_PER_PIXEL + BYTES_PER_CHANNEL * channels
+    each = BYTES_PER_SOURCE_CHANNEL * channels * math.prod(source) + per_output_pixel * math.prod(
+        size
+    )
+    return rows_at_once(each)
 
 
 class _Unfinished(NamedTuple):
@@ -137,15 +146,19 @@ def _render_alike(
     needs_no_positions = warp.is_plain and only_colours and "rays" not in out
     held = []
     for band in [warp] if needs_no_positions else warp.bands():
-        valid = band.resample(kinds["valid"], maps["valid"]) if "valid" in maps else band.valid
+        valid = band.valid
+        if "valid" in maps:
+            room = maps["valid"].new_empty(len(targets), *out["valid"][0, band.band].shape)
+            valid = band.resample(kinds["valid"], maps["valid"], room).bool()
         for name in (name for name in maps if name != "valid"):
-            values, room = band.resample(kinds[name], maps[name]), out[name][..., band.band, :]
+            rows = out[name][..., band.band, :]
             if hold_rgb and name == "rgb":
-                held.append((values, valid))
+                held.append((band.colours(maps[name]), valid))
             elif kinds[name].name == "colour":
-                _write_picture(values, valid, room, targets)
+                _write_picture(band.colours(maps[name]), valid, rows, targets)
             else:
-                put_rows(room, targets, values)
+                with filling_rows(rows, targets) as room:
+                    band.resample(kinds[name], maps[name], room)
         if "rays" in out:
             with filling_rows(out["rays"][..., band.band, :], targets) as room:
                 band.rays(room)

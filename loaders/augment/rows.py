@@ -17,6 +17,12 @@ Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 CPU_LIKE = {"cpu"}
 """Tests empty this, to take an accelerator's ways on the CPU."""
+TEMPORARY_BYTES = 4 * 10**9
+"""A batch that would need more than this beside itself is worked on in pieces."""
+
+
+def rows_at_once(bytes_for_each: int) -> int:
+    return max(1, TEMPORARY_BYTES // bytes_for_each)
 
 
 def runs_on_cpu(device: torch.device) -> bool:

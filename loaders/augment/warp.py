@@ -1,7 +1,8 @@
 """A Geometry on the device: the one mapping that all of a frame's fields, and tracks, share."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -54,19 +55,22 @@ class Warp(PixelMapping):
             band = slice(top, top + rows)
             yield Warp(self.geometry, self.source, self._device, self.is_plain, band, self._shared)
 
-    def resample(self, kind: MapKind, maps: Tensor) -> Tensor:
-        """(N, [C,] H, W) to the output's. Pictures are not masked yet, and may be views."""
-        if self.is_plain and maps.shape[-2:] == self.source == self.size:
-            return maps[..., self.band, :]
-        if kind.name == "colour":
-            return self.bicubic(maps)
+    def colours(self, pictures: Tensor) -> Tensor:
+        """(N, 3, H, W) to the output's. They are not masked yet, and may be a view."""
+        return pictures[..., self.band, :] if self._keeps(pictures) else self.bicubic(pictures)
+
+    def resample(self, kind: MapKind, maps: Tensor, out: Tensor) -> Tensor:
+        """From (N, [C,] H, W) to `out`, for any kind but colour."""
+        if self._keeps(maps):
+            return out.copy_(maps[..., self.band, :])
         result: Tensor = kind.resample(self, self.prepared("packed", maps, _packed))
         if self.geometry.flipped.any():
             kind.mirror(result, self._mirror_signs)
         if self.valid is None:
-            return result
-        none = result.new_full((), kind.none if result.is_floating_point() else 0)
-        return result.where(self.valid[:, None] if result.ndim == 4 else self.valid, none)
+            return out.copy_(result)
+        none = out.new_full((), kind.none if out.is_floating_point() else 0)
+        valid = self.valid[:, None] if out.ndim == 4 else self.valid
+        return torch.where(valid, result.to(out.dtype), none, out=out)
 
     def rays(self, out: Tensor) -> None:
         """Fill (N, 3, h, w) with directions of unit length."""
@@ -79,7 +83,11 @@ class Warp(PixelMapping):
     @lazy
     def valid(self) -> Tensor | None:
         """None if every pixel is."""
-        return None if self.is_plain else torch.maximum(*self._grid.abs().unbind(1)) <= 1
+        if self.is_plain:
+            return None
+        if runs_on_cpu(self._device):  # whose norm, and whose comparison to bool, are slow
+            return torch.maximum(*self._grid.abs().unbind(1)).le_(1).bool()
+        return cast(Tensor, torch.linalg.vector_norm(self._grid, math.inf, dim=1) <= 1)
 
     @lazy
     def directions(self) -> Direction:
@@ -118,6 +126,9 @@ class Warp(PixelMapping):
         )
         return warp_reduced(reduced, self._grid)
 
+    def _keeps(self, maps: Tensor) -> bool:
+        return self.is_plain and maps.shape[-2:] == self.source == self.size
+
     @lazy
     def _pixels(self) -> Points:
         height, width = self.size
@@ -136,11 +147,12 @@ class Warp(PixelMapping):
         if undone := self.once("undone", lambda: self.geometry.undone.on_device(self._device)):
             u, v, seen = undone.project(torch, x, y, z)
             return u.where(seen, FAR_OUTSIDE), v.where(seen, FAR_OUTSIDE)
-        if self.once("camera", self._solve_lens)[0].lens:  # without a table, there may be NaN
+        camera, table = self.once("camera", self._solve_lens)
+        if camera.lens:  # without a table, there may be NaN
             x, y = x.nan_to_num(FAR_OUTSIDE), y.nan_to_num(FAR_OUTSIDE)
         if isinstance(z, float):
             return at_unit_depth(torch, (x, y, z))
-        ahead = z.clamp(min=1 / FAR_OUTSIDE)
+        ahead = z if table and table.least_z > 1 / FAR_OUTSIDE else z.clamp(min=1 / FAR_OUTSIDE)
         return x / ahead, y / ahead
 
     @lazy

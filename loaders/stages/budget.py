@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from loaders.augment.warp import BAND_PIXELS
+from loaders.stages.buffers import capacity_for
 from loaders.stages.context import Setup
 from shardify.common.arrays import Size
 
@@ -38,8 +39,8 @@ def divide_memory(
     settings, schema, recipe = setup.settings, setup.schema, setup.recipe
     frames = batch_size * settings.clip_length * (settings.views or 1)
     channels = {name: math.prod(schema.columns[name].shape) for name in schema.map_fields}
-    pixels = math.prod(source)
-    stored = pixels * sum(count * schema.dtype(name).itemsize for name, count in channels.items())
+    sizes = [math.prod(source) * n * schema.dtype(name).itemsize for name, n in channels.items()]
+    stored = sum(sizes)
     held, scratch = stored, 2 * stored
     if device.type == "cpu":  # it renders too, and the finished batches wait in its memory
         output = recipe.output_pixels(source)
@@ -55,6 +56,10 @@ def divide_memory(
         return max(least, int(share * allowed) // max(1, each))
 
     workers = min(workers, affordable(1 / 4, scratch, least=2))
-    decoded = min(2 + math.ceil(2 * workers / frames), affordable(1 / 2, frames * held))
+    batch, least = frames * held, 1
+    if device.type != "cpu":
+        # With one batch, the decoders would stand idle during its upload and until it is taken.
+        batch, least = sum(capacity_for(frames * size) for size in sizes), 2
+    decoded = min(2 + math.ceil(2 * workers / frames), affordable(1 / 2, batch, least))
     fetched = min(1 + math.ceil(2 * connections / frames), affordable(1 / 4, frames * stored))
     return Budget(workers, connections, decoded, fetched)

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,31 +12,45 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loaders.stages.pinned import pinned_memory
+
 SMALL_BYTES = 2**16
 ALIGNMENT = 64
+
+
+def capacity_for(size: int) -> int:
+    """Up to a quarter more, so that buffers of nearly one size can stand in for each other."""
+    step = 1 << max(0, size.bit_length() - 3)
+    return -(-size // step) * step
+
+
+def _aligned_memory(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :]
 
 
 class BufferPool:
     """A buffer comes back only when the last array or tensor that views it is gone."""
 
-    def __init__(self, max_idle_bytes: int) -> None:
-        self._max_idle_bytes = max_idle_bytes
+    def __init__(
+        self, max_idle_bytes: int, allocate: Callable[[int], NDArray[np.uint8]] = _aligned_memory
+    ) -> None:
+        self._max_idle_bytes, self._allocate = max_idle_bytes, allocate
+        self._pinned: dict[torch.device, BufferPool] = {}
         # No lock: a buffer may come back from any thread, even in the midst of `take`.
         self._idle: defaultdict[int, deque[NDArray[np.uint8]]] = defaultdict(deque)
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size < SMALL_BYTES:
             return np.empty(size, np.uint8)
-        step = 1 << (size.bit_length() - 3)
-        capacity = -(-size // step) * step
+        capacity = capacity_for(size)
         idle = self._idle[capacity]
         try:
             memory = idle.pop()
         except IndexError:
             if sum(c * len(q) for c, q in list(self._idle.items())) > self._max_idle_bytes:
-                self.clear()  # the sizes in demand have changed
-            memory = np.empty(capacity + ALIGNMENT, np.uint8)
-            memory = memory[-memory.ctypes.data % ALIGNMENT :]
+                self._drop_idle()  # the sizes in demand have changed
+            memory = self._allocate(capacity)
         # Through a memoryview, so that views of the loan keep the loan alive, not only its base.
         loan = np.frombuffer(memory.data, np.uint8, size)
         weakref.finalize(loan, idle.append, memory).atexit = False
@@ -47,7 +62,17 @@ class BufferPool:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.from_numpy(self.take(size)).view(dtype).view(shape)
 
+    def pinned_for(self, device: torch.device) -> "BufferPool":
+        """Its sister, whose large buffers are page-locked. It is cleared along with this one."""
+        sister = BufferPool(self._max_idle_bytes, partial(pinned_memory, device))
+        return self._pinned.setdefault(device, sister)
+
     def clear(self) -> None:
+        for pool in list(self._pinned.values()):
+            pool.clear()
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
         for idle in list(self._idle.values()):
             idle.clear()
 

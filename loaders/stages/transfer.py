@@ -49,13 +49,8 @@ class CudaTransfer(Transfer):
     """Uploads on a side stream, so that they overlap the training step."""
 
     def __init__(self, device: torch.device, buffers: BufferPool) -> None:
-        super().__init__(device, buffers)
+        super().__init__(device, buffers.pinned_for(device))
         self._stream = _side_stream(device)
-
-    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # torch pools pinned blocks, and reuses one only after the copies from it have run.
-        with torch.cuda.device(self.device):
-            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def send(self, staged: Tensors) -> Callable[[], Tensors]:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
@@ -63,11 +58,11 @@ class CudaTransfer(Transfer):
                 {n: t.to(self.device, non_blocking=True) for n, t in some.items()}
                 for some in staged
             ]
-            uploaded = self._stream.record_event()
+            uploaded = self._stream.record_event(torch.cuda.Event(blocking=True))
+            uploaded.synchronize()  # only now may the pool lend the staged buffers again
 
         def receive() -> Tensors:
             stream = torch.cuda.current_stream(self.device)
-            stream.wait_event(uploaded)
             for some in sent:
                 for tensor in some.values():
                     tensor.record_stream(stream)  # or a later upload could overwrite it in use

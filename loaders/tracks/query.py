@@ -1,6 +1,6 @@
 """Where any pixel of any frame is at any time, seen from any camera of its sequence."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 from loaders.augment.render import full_precision
-from loaders.augment.rows import Allocate, move, runs_on_cpu
-from loaders.tracks.follow import TIMES_AT_ONCE, follow_points
-from loaders.tracks.views import CAMERA_KEYS, View
+from loaders.augment.rows import move
+from loaders.tracks.decode import MESH_KEYS, decode_tracks, pick
+from loaders.tracks.views import VIEW_KEYS, View
 from shardify.common.errors import SettingError
-from shardify.kinds.mapping import Points
-
-_VIEW_KEYS = ("depth", *CAMERA_KEYS)
-MESH_KEYS = ("bindings", "mesh_vertices", "mesh_faces", "mesh_origin")
 
 
 @dataclass(frozen=True)
@@ -77,107 +73,37 @@ def query_tracks(
         if source_time is None:
             own = of_view(source_view, "tracks", "tracks_valid")
             world, valid = (
-                _pick(own["tracks"][:, target_time], places),
-                _pick(own["tracks_valid"], places),
+                pick(own["tracks"][:, target_time], places),
+                pick(own["tracks_valid"], places),
             )
         else:
-            own = of_view(source_view, *_VIEW_KEYS, *MESH_KEYS)
-            tracks, valid = decode_tracks(
-                own, own["bindings"][:, source_time], source_time, target_time, places
-            )
-            world = tracks[:, 0]
+            own = of_view(source_view, "bindings", *VIEW_KEYS, *MESH_KEYS)
+            world, valid = _follow(own, source_time, target_time, places)
         if pixels is not None:
             valid = valid & (places == row * width + column) & (column >= 0) & (column < width)
-        reference = of_view(reference_view, *_VIEW_KEYS)
+        reference = of_view(reference_view, *VIEW_KEYS)
         camera = View(reference, target_time if reference_time is None else reference_time)
         points = camera.to_camera(world)
-        at_target = reference_time in (None, target_time)
-        seen = camera.sees(points) if at_target else visible_in(View(reference, target_time), world)
+        at_target = camera if reference_time is None else View(reference, target_time)
         found = {
             "world": world,
             "camera": points,
             "pixels": torch.stack(camera.project(points), dim=1),
             "valid": valid,
-            "visible": seen & valid,
+            "visible": at_target.sees(world) & valid,
         }
     return Tracks(**{name: values.unflatten(-1, shape) for name, values in found.items()})
 
 
-def decode_tracks(
-    batch: Mapping[str, Tensor],
-    layers: Tensor,
-    source_time: int,
-    target_time: int | None = None,
-    places: Tensor | None = None,
-    *,
-    plane: Points | None = None,
-    empty: Allocate | None = None,
+def _follow(
+    own: Mapping[str, Tensor], source_time: int, target_time: int, places: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """(N, T, 3, P) world points, 0 where not valid, and (N, P) validity. None means all times.
-
-    `plane` is where the pixels' rays meet z = 1, if a warp has found that already.
-    """
-    view = View(batch, source_time)
-    height, width = view.depth.shape[1:]
-    depth, layers = _pick(view.depth, places), _pick(layers, places)
-    if plane is None:
-        pixels = torch.arange(height * width, device=depth.device) if places is None else places
-        plane = view.unproject((pixels % width).float(), (pixels // width).float())
-    offsets = view.offsets(*plane, depth)
-    has_point = (depth > 0).logical_and_(offsets[:, 0].isfinite())
-
-    vertices = batch["mesh_vertices"]
-    targets = vertices if target_time is None else vertices[:, target_time, None]
-    near_mesh = offsets + (view.position - batch["mesh_origin"][..., None])
-    bound = layers[:, 1:] * has_point[:, None]
-    views = torch.arange(len(depth), dtype=layers.dtype, device=depth.device)
-    # The CPU follows only the bound points. Elsewhere, counting them would wait for the device.
-    chosen: Any = (slice(None), slice(None))
-    if sparse := runs_on_cpu(depth.device):
-        chosen = bound.amax(dim=1).nonzero(as_tuple=True)
-    moved, accepted = follow_points(
-        near_mesh.transpose(0, 1)[:, chosen[0], chosen[1]],
-        bound.transpose(0, 1)[:, chosen[0], chosen[1]],
-        vertices[:, source_time],
-        targets,
-        batch["mesh_faces"],
-        views[chosen[0]] if sparse else views[:, None],
-    )
-    valid = (layers[:, 0] > 0).logical_and_(has_point)
-    valid[chosen] |= accepted
-    world = offsets.add_(view.position).masked_fill_(~valid[:, None], 0)
-
-    shape = (len(world), targets.shape[1], *world.shape[1:])
-    tracks = empty(shape, world.dtype) if empty else world.new_empty(shape)
-    if sparse:
-        _add_at(tracks, world, moved, *chosen)
-    else:
-        for room, steps in zip(tracks.split(TIMES_AT_ONCE, dim=1), moved, strict=True):
-            torch.add(world[:, None], steps.movedim(1, -1), out=room)
-    return tracks, valid
-
-
-def _add_at(
-    tracks: Tensor, world: Tensor, moved: Iterable[Tensor], views: Tensor, points: Tensor
-) -> None:
-    """Fill `tracks` with `world`, plus the displacements of the chosen points."""
-    axes = torch.arange(3, device=world.device)[:, None]
-    flat = (views * tracks.stride(0) + points + axes * world.shape[2]).view(-1)
-    steps = (step for piece in moved for step in piece.flatten(1).T.contiguous().split(3))
-    for time, step in enumerate(steps):
-        tracks[:, time].copy_(world)
-        tracks.view(-1)[time * tracks.stride(1) :].scatter_add_(0, flat, step.view(-1))
-
-
-def visible_in(view: View, world: Tensor) -> Tensor:
-    return view.sees(view.to_camera(world))
-
-
-def _pick(maps: Tensor, places: Tensor | None) -> Tensor:
-    """(N, ..., H, W) to (N, ..., P)."""
-    flat = maps.flatten(-2)
-    if places is None:
-        return flat
-    return flat.gather(
-        -1, places.view(len(flat), *[1] * (flat.ndim - 2), -1).expand(*flat.shape[:-1], -1)
-    )
+    """(N, 3, P) world points and their validity."""
+    view = View(own, source_time)
+    count, height, width = view.depth.shape
+    flat = torch.arange(height * width, device=view.depth.device) if places is None else places
+    plane = view.unproject((flat % width).float(), (flat // width).float())
+    world = view.depth.new_empty(count, 1, 3, flat.shape[-1])
+    times, layers = slice(target_time, target_time + 1 or None), own["bindings"][:, source_time]
+    valid = decode_tracks(own, view, layers, plane, out=world, times=times, places=places)
+    return world[:, 0], valid

@@ -1,5 +1,6 @@
 """Tracks as an optional stage: triangles are gathered on the host, and followed on the device."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,20 +10,30 @@ from torch import Tensor
 
 from loaders.augment.geometry import MIRROR, Geometry
 from loaders.augment.render import full_precision
-from loaders.augment.rows import Allocate, group_rows, put_rows, take_rows
+from loaders.augment.rows import (
+    Allocate,
+    filling_rows,
+    group_rows,
+    put_rows,
+    rows_at_once,
+    take_rows,
+)
 from loaders.augment.warp import plan_warps
 from loaders.stages.context import Context
 from loaders.stages.optional import OptionalStage
 from loaders.stages.request import Shot
 from loaders.stages.transfer import Tensors
-from loaders.tracks.query import decode_tracks, visible_in
+from loaders.tracks.decode import MESH_KEYS, decode_tracks
 from loaders.tracks.surface import Surface, make_surface
-from loaders.tracks.views import View
-from shardify.common.arrays import Array
+from loaders.tracks.views import VIEW_KEYS, View
+from shardify.common.arrays import Array, Ints, Size
 from shardify.format.dataset import naming_sample
 from shardify.format.index import Place, Span
 from shardify.kinds.labels import Labels
 from shardify.lenses.projection import at_unit_depth
+
+BYTES_PER_PIXEL = 300
+"""About the most that following the points of one frame needs."""
 
 
 class TrackStage(OptionalStage):
@@ -114,35 +125,54 @@ class TrackStage(OptionalStage):
         count, times = len(self.shots), len(self._times)
         warped = stacks[0].new_empty((count * times, stacks[0].shape[2], *geometry.size))
         plane = self.context.transfer.empty((2, count, *geometry.size), torch.float32)
-        for stack, shots in zip(stacks, self._shots_by_size, strict=True):
-            layers, size = stack.flatten(0, 1), (stack.shape[3], stack.shape[4])
-            frames = (shots[:, None] * length + self._times).reshape(-1)
-            targets = (shots[:, None] * times + np.arange(times)).reshape(-1)
-            for rows, warp in plan_warps(geometry[frames], size, stack.device):
-                put_rows(warped, targets[rows], warp.resample(Labels(), take_rows(layers, rows)))
+
+        def warp_some(layers: Tensor, frames: Ints, targets: Ints) -> None:
+            size = layers.shape[2], layers.shape[3]
+            for rows, warp in plan_warps(geometry[frames], size, layers.device):
+                with filling_rows(warped, targets[rows]) as room:
+                    warp.resample(Labels(), take_rows(layers, rows), room)
                 queries = np.flatnonzero(frames[rows] % length == query)
                 if "tracks" in self._settings.fields and len(queries):
-                    for room, values in zip(
-                        plane, at_unit_depth(torch, warp.directions), strict=True
-                    ):
+                    rays = at_unit_depth(torch, warp.directions)
+                    for room, values in zip(plane, rays, strict=True):
                         own = take_rows(values, queries).expand(-1, *geometry.size)
                         put_rows(room, frames[rows][queries] // length, own)
+
+        for stack, shots in zip(stacks, self._shots_by_size, strict=True):
+            frames = (shots[:, None] * length + self._times).reshape(-1)
+            targets = (shots[:, None] * times + np.arange(times)).reshape(-1)
+            for some in _pieces(len(frames), geometry.size):
+                warp_some(stack.flatten(0, 1)[some], frames[some], targets[some])
         return warped.view(count, times, *warped.shape[1:]), plane
 
     def _tracks(
         self, batch: Mapping[str, Tensor], layers: Tensor, plane: Tensor, geometry: Geometry
     ) -> dict[str, Tensor]:
         empty, query = self.context.transfer.empty, self._settings.track_query
+        count, length, pixels = len(layers), self._settings.clip_length, math.prod(geometry.size)
+        tracks = empty((count, length, 3, pixels), torch.float32)
+        valid, visible = (
+            empty((count, pixels), torch.bool),
+            empty((count, length, pixels), torch.bool),
+        )
         forms = geometry.lenses.forms
-        x, y = plane.flatten(2)
-        tracks, valid = decode_tracks(batch, layers, query, plane=(x, y), empty=empty)
-        visible = empty((*tracks.shape[:2], tracks.shape[3]), torch.bool)
-        for time in range(self._settings.clip_length):
+        for some in _pieces(count, geometry.size):
+            own = {key: batch[key][some] for key in (*VIEW_KEYS, *MESH_KEYS)}
+            x, y = plane[:, some].flatten(2)
+            source = View(own, query, forms)
+            valid[some] = decode_tracks(own, source, layers[some], (x, y), out=tracks[some])
             # In the query frame, each point is the very one that its pixel shows.
-            seen = valid if time == query else visible_in(View(batch, time, forms), tracks[:, time])
-            torch.logical_and(seen, valid, out=visible[:, time])
+            visible[some, query] = valid[some]
+            for time in (time for time in range(length) if time != query):
+                seen = View(own, time, forms).sees(tracks[some, time])
+                torch.logical_and(seen, valid[some], out=visible[some, time])
         found = {"tracks": tracks, "tracks_valid": valid, "tracks_visible": visible}
         return {name: tensor.unflatten(-1, geometry.size) for name, tensor in found.items()}
+
+
+def _pieces(count: int, size: Size) -> list[slice]:
+    at_once = rows_at_once(BYTES_PER_PIXEL * math.prod(size))
+    return [slice(first, first + at_once) for first in range(0, count, at_once)]
 
 
 def _padded(arrays: Sequence[Array], axis: int, staging: Allocate, least: int = 1) -> Tensor:

@@ -18,6 +18,7 @@ MAX_SLOPE = 0.25
 SLOPE_SHARE = 0.75
 
 CAMERA_KEYS = ("K", "lens_model", "lens_parameters", "world_from_camera")
+VIEW_KEYS = ("depth", *CAMERA_KEYS)
 
 
 class View:
@@ -25,7 +26,7 @@ class View:
 
     def __init__(self, batch: Mapping[str, Tensor], time: int, forms: Forms | None = None) -> None:
         """`batch`'s tensors are (N, T, ...). `forms` are those of its lenses, if the host knows."""
-        self.depth = batch["depth"][:, time]
+        self.time, self.depth = time, batch["depth"][:, time]
         K, models, parameters, self._pose = (batch[key][:, time] for key in CAMERA_KEYS)
         self._projection = projection_of(K, models, parameters, forms)
         self.position = self._pose[:, :3, 3:]
@@ -47,17 +48,23 @@ class View:
         """Pixel positions of camera-frame points; NaN where the lens does not see."""
         return self._projection.project(*points.unbind(1))
 
-    def sees(self, points: Tensor) -> Tensor:
-        """Whether camera-frame points are in the frame and not hidden."""
+    def sees(self, world: Tensor) -> Tensor:
+        """Whether points are in the frame and not hidden."""
         (height, width), own = self.depth.shape[1:], self._projection
-        x, y, z = points.unbind(1)
+        # Drawn toward the camera by the tolerance, which changes no point's pixel.
+        rotation = self._pose[:, :3, :3, None] / (1 + DEPTH_TOLERANCE)
+        shift = -(rotation * self.position[:, :, None]).sum(dim=1)
+        (from_x, from_y, from_z), (x, y, z) = rotation.unbind(1), world.chunk(3, dim=1)
+        points = scale_and_shift(x, from_x, shift, out=torch.empty_like(world))
+        x, y, z = points.addcmul_(from_y, y).addcmul_(from_z, z).unbind(1)
         u, v, in_view = own.lens.project(torch, x, y, z) if own.lens else (x / z, y / z, None)
         grid = points.new_empty(len(points), 2, 1, points.shape[2])
         scale_and_shift(u, own.fx * (2 / width), own.cx * (2 / width) - 1, out=grid[:, 0, 0])
         scale_and_shift(v, own.fy * (2 / height), own.cy * (2 / height) - 1, out=grid[:, 1, 0])
-        grid = grid.nan_to_num_(2, 2, 2).movedim(1, -1)
-        limit = functional.grid_sample(self._farthest()[:, None], grid, "nearest", "zeros", False)
-        seen = (z <= limit[:, 0, 0]).logical_and_(z > 0)
+        farthest = self._farthest()[:, None]
+        limit = functional.grid_sample(farthest, grid.movedim(1, -1), "nearest", "zeros", False)
+        in_front = z > 0 * own.fx  # nothing is in front of an unknown camera
+        seen = (z <= limit[:, 0, 0]).logical_and_(in_front)
         return seen if in_view is None else seen.logical_and_(in_view)
 
     def _farthest(self) -> Tensor:
@@ -68,4 +75,4 @@ class View:
         down = (padded[:, 1:, 1:-1] - padded[:, :-1, 1:-1]).abs_()
         slope = torch.minimum(across[..., 1:], across[..., :-1])
         slope = slope.add_(torch.minimum(down[:, 1:], down[:, :-1])).minimum(depth * MAX_SLOPE)
-        return slope.mul_(SLOPE_SHARE).add_(depth, alpha=1 + DEPTH_TOLERANCE)
+        return torch.add(depth, slope, alpha=SLOPE_SHARE / (1 + DEPTH_TOLERANCE), out=slope)

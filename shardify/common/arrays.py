@@ -27,8 +27,10 @@ def as_type(values: AnyArray, dtype: Any) -> AnyArray:
 
 def add_product(base: AnyArray, one: AnyArray, other: AnyArray) -> AnyArray:
     """base + one * other. On tensors it is a single pass over memory."""
-    if not (hasattr(base, "addcmul") and hasattr(one, "addcmul")):
+    if not hasattr(one, "addcmul"):
         return base + one * other
+    if not hasattr(base, "addcmul"):
+        base = one.new_full((), base)
     if not hasattr(other, "addcmul"):
         return base.add(one, alpha=other)
     if base.is_cpu and base.shape != one.shape:  # there, two broadcasts are slower than two passes

@@ -83,42 +83,49 @@ class Depth(MapKind):
 
 # A cell lies on one plane if 1 / z does not twist in it, and along each axis is level or goes on
 # at the same slope to one side: that tells a steep plane from a step. A hole gives infinity, which
-# fails. Both functions below apply this one test.
+# fails. The two functions below apply this test in different orders.
 
 
 def _all_cells(xp: ModuleType, depth: AnyArray) -> tuple[AnyArray, AnyArray]:
     """1 / z, and for each pixel whether the cell that begins there lies on one plane."""
     inverse = xp.reciprocal(depth)
+    tolerance = PLANE_TOLERANCE * inverse
 
-    def slopes_and_bends(rows: AnyArray) -> tuple[AnyArray, AnyArray]:
-        slopes = rows[..., 1:] - rows[..., :-1]
-        bends, changes = abs(slopes), abs(slopes[..., 1:] - slopes[..., :-1])
-        for side in (bends[..., 1:], bends[..., :-1]):
-            xp.minimum(side, changes, out=side)
-        return slopes, bends
+    def along_rows(values: AnyArray, limit: AnyArray) -> tuple[AnyArray, AnyArray]:
+        slopes = values[..., 1:] - values[..., :-1]
+        fits = abs(slopes) < limit[..., :-1]
+        goes_on = abs(slopes[..., 1:] - slopes[..., :-1]) < limit[..., 1:-1]
+        fits[..., 1:] |= goes_on
+        fits[..., :-1] |= goes_on
+        return slopes, fits
 
-    slopes, across = slopes_and_bends(inverse)
-    down = slopes_and_bends(inverse[..., :-1].swapaxes(1, 2))[1].swapaxes(1, 2)
-    twists, planar = slopes[:, 1:] - slopes[:, :-1], xp.zeros_like(depth, dtype=bool)
-    planar[:, :-1, :-1] = _is_planar(xp, inverse[:, :-1, :-1], across[:, :-1], down, twists)
+    slopes, across = along_rows(inverse, tolerance)
+    down = along_rows(inverse.swapaxes(1, 2), tolerance.swapaxes(1, 2))[1].swapaxes(1, 2)
+    untwisted = abs(slopes[:, 1:] - slopes[:, :-1]) < tolerance[:, :-1, :-1]
+    planar = xp.zeros_like(depth, dtype=bool)
+    xp.logical_and(across[:, :-1] & down[..., :-1], untwisted, out=planar[:, :-1, :-1])
     return inverse, planar
 
 
 def _cells_at(xp: ModuleType, taps: Taps, depth: AnyArray) -> tuple[list[AnyArray], AnyArray]:
     """1 / z at the corners of the taps' cells, and whether each lies on one plane."""
     first, right, below, last = corners = [xp.reciprocal(z) for z in taps.corners(depth)]
+    tolerance = PLANE_TOLERANCE * first
 
-    def slope_and_bend(second: AnyArray, across: int, down: int) -> tuple[AnyArray, AnyArray]:
-        before, beyond = (xp.reciprocal(taps.corner(depth, n * across, n * down)) for n in (-1, 2))
+    def along(second: AnyArray, across: int, down: int) -> tuple[AnyArray, AnyArray]:
+        before, beyond = (taps.corner(depth, n * across, n * down) for n in (-1, 2))
         slope = second - first
-        change = xp.minimum(abs(first - before - slope), abs(beyond - second - slope))
-        return slope, xp.minimum(abs(slope), change)
+        fits = abs(slope) < tolerance
+        fits |= abs(_less_inverse(first - slope, before)) < tolerance
+        fits |= abs(_less_inverse(second + slope, beyond)) < PLANE_TOLERANCE * second
+        return slope, fits
 
-    (slope, across), (_, down) = slope_and_bend(right, 1, 0), slope_and_bend(below, 0, 1)
-    return corners, _is_planar(xp, first, across, down, last - below - slope)
+    (slope, across), (_, down) = along(right, 1, 0), along(below, 0, 1)
+    return corners, across & down & (abs(last - below - slope) < tolerance)
 
 
-def _is_planar(
-    xp: ModuleType, inverse: AnyArray, across: AnyArray, down: AnyArray, twist: AnyArray
-) -> AnyArray:
-    return xp.maximum(xp.maximum(across, down), abs(twist)) < PLANE_TOLERANCE * inverse
+def _less_inverse(values: AnyArray, depth: AnyArray) -> AnyArray:
+    """values - 1 / depth. On tensors it is a single pass over memory."""
+    if isinstance(values, np.ndarray):
+        return values - 1 / depth
+    return values.addcdiv_(values.new_ones(()), depth, value=-1)

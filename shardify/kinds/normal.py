@@ -53,8 +53,8 @@ class Normal(MapKind):
         """Bilinear; nearest at edges and holes."""
         xp, taps = mapping.xp, mapping.taps(maps)
         first, *others = corners = taps.corners(maps)
-        cosines = [_dot(first, other) for other in others]
-        smooth = xp.minimum(xp.minimum(*cosines[:2]), cosines[2]) >= SAME_SURFACE_COSINE
+        across, down, diagonal = (_dot(first, other) >= SAME_SURFACE_COSINE for other in others)
+        smooth = across & down & diagonal
         blend = taps.blend(corners)
         blend *= _dot(blend, blend)[:, None] ** -0.5
         return xp.where(smooth[:, None], blend, taps.take(maps))

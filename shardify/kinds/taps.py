@@ -33,15 +33,19 @@ class Taps:
         return self._gather(maps, self._nearest, 0)
 
     def corner(self, maps: AnyArray, across: int, down: int) -> AnyArray:
-        """(N, [C,] h, w): the pixels so many steps from each cell's first, or else the border's."""
-        width, height = self._width, self._height
-        if (across, down) in CORNERS:
-            step = across * (width > 1) + down * width * (height > 1)
-            return self._gather(maps, self._cell, step)
-        (column, _), (row, _) = self._across, self._down
-        column = (column + across).clip(0, width - 1) if across else column
-        row = (row + down).clip(0, height - 1) if down else row
-        return self._gather(maps, self._index(column, row), 0)
+        """(N, [C,] h, w): the pixels -1 to 2 steps from each cell's first, or else the border's."""
+        index, step = self._cell, 0
+        axes = (across, self._across, self._width, 1), (down, self._down, self._height, self._width)
+        for count, (first, _), length, stride in axes:
+            if count < 0:
+                index = add_product(index, first > 0, -stride)
+            if count > 0 and length > 1:
+                step += stride
+            if count > 1:
+                index = add_product(index, first < length - 2, stride)
+        if maps.ndim == 4 and index is self._cell:
+            index = self._wide_cell
+        return self._gather(maps, index, step)
 
     def corners(self, maps: AnyArray) -> list[AnyArray]:
         return [self.corner(maps, *steps) for steps in CORNERS]
@@ -66,6 +70,10 @@ class Taps:
     @lazy
     def _cell(self) -> AnyArray:
         return self._index(self._across[0], self._down[0])
+
+    @lazy
+    def _wide_cell(self) -> AnyArray:
+        return as_type(self._cell, self._xp.int64)
 
     @lazy
     def _across(self) -> tuple[AnyArray, AnyArray]:

@@ -1,33 +1,60 @@
 """The path for accelerators: on the CPU and the meta device, and on CUDA if there is one."""
 
+import contextlib
+import gc
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from loaders import Augmenter, ClipLoader
+import loaders
+from benchmarks.counting import Count
+from loaders import Augmenter, ClipLoader, query_tracks
+from loaders.augment import rows
 from loaders.stages import prefetch
+from loaders.stages.buffers import BufferPool
 from loaders.stages.transfer import Transfer
 from tests.augment.test_module import EVERYTHING, make_batch
 from tests.fields.lab import FIELDS
-from tests.helpers import numbered_dataset, numbered_frame
+from tests.helpers import DATA, assert_same_batches, numbered_dataset, numbered_frame
 
+# JPEG's rounding makes much of the least difference, so it is compared by itself, further down.
+NO_JPEG = EVERYTHING | {"photometric": {"jpeg": None}}
+ANY_LENS = NO_JPEG | {"preset": "any_lens", "rectify": True}
+MAPS = {"fields": "rgb rays depth_sharp normal", "clip_hop": 1}
+TRACKS = {"fields": "rgb tracks bindings instance", "views": 1}
 CASES = [
-    (
-        "synth",
-        {
-            "fields": "rgb rays depth_sharp normal",
-            "augment": EVERYTHING,
-            "size": (40, 70),
-            "clip_hop": 1,
-        },
-    ),
+    ("synth", MAPS | {"augment": NO_JPEG, "size": (40, 70)}),
+    ("synth", MAPS | {"augment": ANY_LENS, "size": (27, 48)}),
     ("synth", {"fields": "rgb depth", "dtype": torch.uint8}),
-    ("lab", {"fields": [*FIELDS, "rays"], "augment": EVERYTHING, "size": (40, 70)}),
+    ("lab", {"fields": [*FIELDS, "rays"], "augment": NO_JPEG, "size": (40, 70)}),
     ("real", {"fields": "rgb rays", "size": (31, 49)}),
-    ("syn4d", {"fields": "rgb tracks bindings instance", "views": 2, "augment": "distort"}),
+    ("real", {"fields": "rgb rays", "augment": ANY_LENS, "size": (31, 49)}),
+    ("meshes", TRACKS | {"augment": "distort"}),
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture
+def meshes():
+    """Shards that are made already: converting Syn4D needs a package that a GPU node may lack."""
+    return DATA / "format-v1/syn4d"
+
+
+@pytest.fixture
+def become(request, monkeypatch):
+    """From the call on, the CPU takes an accelerator's every branch, and a GPU uses TF32."""
+
+    def switch(device):
+        if device == "cpu":
+            monkeypatch.setattr(prefetch, "make_transfer", Transfer)
+            monkeypatch.setattr(rows, "CPU_LIKE", set())
+        else:
+            torch.set_float32_matmul_precision("high")
+            request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+
+    return switch
 
 
 def make_loader(request, case, device):
@@ -50,8 +77,9 @@ def assert_close(found, expected):
             continue
         mine, value = found[key].cpu().float(), value.float()
         assert torch.equal(mine.isnan(), value.isnan()), key
-        # The CPU reduces RGB in bytes, and JPEG's rounding and nearest pixels may tip over.
-        wrong = ~torch.isclose(mine, value, 1e-4, 0.02 if key == "rgb" else 1e-4, equal_nan=True)
+        # The CPU reduces RGB in bytes, and nearest pixels may tip over.
+        tolerance = 0.02 if key in ("rgb", "albedo") else 1e-4
+        wrong = ~torch.isclose(mine, value, 1e-4, tolerance, equal_nan=True)
         if value.ndim > 3 and value.shape[-1] > 8:  # a map: scattered pixels, but no whole line
             assert wrong.float().mean() < 0.03, key
             assert not (wrong.all(-1).any() or wrong.all(-2).any()), key
@@ -72,13 +100,9 @@ def test_the_comparison_notices_one_wrong_row(key, spoilt):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("device", DEVICES)
-def test_whole_batch_on_the_device_equals_the_cpus_workers(request, monkeypatch, case, device):
+def test_whole_batch_on_the_device_equals_the_cpus_workers(request, become, case, device):
     expected = list(make_loader(request, case, "cpu"))
-    if device == "cpu":
-        monkeypatch.setattr(prefetch, "make_transfer", Transfer)
-    else:
-        torch.set_float32_matmul_precision("high")  # TF32
-        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    become(device)
     with torch.autocast(device, torch.bfloat16):
         found = list(make_loader(request, case, device))
     for pair in zip(found, expected, strict=True):
@@ -104,9 +128,171 @@ def test_no_synchronisation_in_the_steady_state(request, case):
 
 
 @pytest.mark.cuda
-def test_augmenter_on_cuda_equals_the_cpu():
-    augmenter = Augmenter(EVERYTHING, rays=True)
-    assert_close(augmenter(make_batch(8, "cuda"), 0), augmenter(make_batch(8), 0))
+def test_queries_and_the_augmenter_do_not_synchronise(request):
+    batch, given = next(iter(make_loader(request, CASES[-1], "cuda"))), make_batch(8, "cuda")
+    given["depth"] = given["depth"].cpu()
+
+    def work():
+        Augmenter(EVERYTHING)(given, 0)
+        query_tracks(batch, source_time=0, target_time=1, pixels=torch.tensor([[3, 4]]))
+        loaders.project(batch, batch["tracks"], world=True)
+
+    work()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_queries_read_nothing_back(request):
+    batch = next(iter(make_loader(request, CASES[-1], "meta")))
+    assert query_tracks(batch, source_time=0, target_time=1, pixels=[[3, 4]]).visible.is_meta
+    assert loaders.unproject(batch, loaders.project(batch, batch["tracks"], world=True)).is_meta
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_augmenter_on_the_device_equals_the_cpu(become, device):
+    augmenter = Augmenter(NO_JPEG, rays=True)
+    expected = augmenter(make_batch(8), 0)
+    become(device)
+    assert_close(augmenter(make_batch(8, device), 0), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_jpeg_on_the_device_loses_the_same(become, synth, device):
+    def changes(device):
+        options = {"shuffle": True, "batch_size": 8, "size": (40, 70), "device": device}
+        jpeg, clean = (
+            next(iter(ClipLoader(synth, None, augment=augment, **options)))["rgb"].cpu()
+            for augment in (EVERYTHING, NO_JPEG)
+        )
+        return (jpeg - clean).flatten()
+
+    expected = changes("cpu")
+    become(device)
+    found = changes(device)
+    assert found.std().item() == pytest.approx(expected.std().item(), rel=0.02)
+    assert torch.stack([found, expected]).corrcoef()[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("case", [CASES[0], CASES[-1]])
+def test_pieces_give_the_same_as_the_whole(request, become, monkeypatch, case):
+    become("cpu")
+    whole = next(iter(make_loader(request, case, "cpu")))
+    monkeypatch.setattr(rows, "TEMPORARY_BYTES", 1)
+    assert_close(next(iter(make_loader(request, case, "cpu"))), whole)
+
+
+@pytest.mark.parametrize(("augment", "size"), [("distort", None), (EVERYTHING, (288, 512))])
+def test_temporaries_stay_within_their_budget(augment, size):
+    lead = 8, 24
+    given = {
+        "rgb": torch.empty(*lead, 3, 720, 1280, dtype=torch.uint8, device="meta"),
+        "depth": torch.empty(*lead, 720, 1280, device="meta"),
+        "K": torch.tensor([[900.0, 0, 640], [0, 900, 360], [0, 0, 1]]).expand(*lead, 3, 3),
+    }
+    with Count() as count:
+        out = Augmenter(augment, size, rays=True)(given, 0)
+    temporaries = count.peak - sum(tensor.nbytes for tensor in out.values())
+    assert rows.TEMPORARY_BYTES / 4 < temporaries < rows.TEMPORARY_BYTES
+
+
+@pytest.mark.parametrize("case", [CASES[1], CASES[3], CASES[-1]])
+def test_the_default_device_does_not_matter(request, become, case):
+    become("cpu")  # so that this thread renders
+    expected, loader = (make_loader(request, case, "cpu") for _ in range(2))
+    with torch.device("meta"):
+        found = next(iter(loader))
+    assert_same_batches([found], [next(iter(expected))])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_that_holds_an_augmenter_compiles(device):
+    graphs, augmenter = [], Augmenter(EVERYTHING, (20, 30))
+
+    def model(batch, seed):
+        return augmenter(batch, seed)["rgb"].sin()
+
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    for seed in range(2):
+        batch = make_batch(2, device)
+        assert torch.equal(compiled(batch, seed), model(batch, seed))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("started", "current", "in_use", "expected"),
+    [
+        (False, None, [], 2),
+        (True, 0, [], 0),
+        (True, 0, [0], 0),
+        (True, 1, [], 1),
+        (True, 0, [2], 2),
+    ],
+)
+def test_which_gpu_a_rank_takes(numbered, monkeypatch, started, current, in_use, expected):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    for name, stand_in in {
+        "is_available": lambda: pytest.fail("This starts CUDA, and so poisons a fork."),
+        "device_count": lambda: 4,
+        "is_initialized": lambda: started,
+        "current_device": lambda: current if started else pytest.fail("So does this."),
+        "memory_reserved": lambda gpu: gpu in in_use,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    assert ClipLoader(numbered).device == torch.device("cuda", expected)
+
+
+def test_pinned_memory_is_used_again_and_given_back(monkeypatch):
+    locked = {}
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, _: locked.update({address: size}),
+        cudaHostUnregister=locked.pop,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    pool = BufferPool(10**9)
+    for _ in range(3):
+        address = (
+            pool.pinned_for(torch.device("cuda", 0)).tensor((1_100_000,), torch.uint8).data_ptr()
+        )
+        assert list(locked) == [address] and locked[address] < 1.25 * 1_100_000
+    pool.clear()
+    gc.collect()
+    assert not locked
+
+
+@pytest.mark.cuda
+def test_staging_is_pinned():
+    staged = BufferPool(10**9).pinned_for(torch.device("cuda", 0)).tensor((2**20,), torch.uint8)
+    assert staged.is_pinned() and staged.fill_(1).cuda().sum() == 2**20
+
+
+@pytest.mark.cuda
+def test_a_graph_is_captured_beside_the_loader(tmp_path):
+    steps = iter(ClipLoader(numbered_dataset(tmp_path, [60], (128, 192)), batch_size=2))
+    given, graph = next(steps)["rgb"].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        time.sleep(0.1)  # the loader's threads upload meanwhile
+        doubled = given * 2
+    for batch in steps:
+        given.copy_(batch["rgb"])
+        graph.replay()
+        assert torch.equal(doubled, batch["rgb"] * 2)
+
+
+def test_two_batches_are_decoded_ahead_for_a_device(synth, monkeypatch):
+    budgets, start = [], prefetch.Pass.__init__
+    monkeypatch.setattr(
+        prefetch.Pass, "__init__", lambda *given: budgets.append(given[2]) or start(*given)
+    )
+    for device in ("meta", "cpu"):
+        next(
+            iter(ClipLoader(synth, None, fields="rgb depth normal", prefetch="1kB", device=device))
+        )
+    assert [budget.decoded for budget in budgets] == [2, 1]
 
 
 @pytest.mark.parametrize("slow", [False, True])
