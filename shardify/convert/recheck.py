@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardify.convert.cameras import padded, parameter_count
+from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
 from shardify.convert.executors import start_workers
 from shardify.convert.group import GroupConverter, Workers
@@ -128,12 +128,10 @@ def _sample_difference(sample: Sample, index: Index, was: StoredScene, frame: in
             return f"the {name} of frame {frame}"
     # A source's own record may stay the same while the camera that the index holds does not.
     for name in STORED_SHAPES:
-        width = parameter_count(sample.lens) if name.startswith("distortion") else None
-        values = padded(sample.camera, name).ravel()[:width]
-        held = (
-            index.cameras[name][row].ravel()[:width] if name in index.cameras else values * np.nan
-        )
-        if not np.array_equal(values, held, equal_nan=True):
+        values = padded(sample.camera, name).ravel()
+        held = index.cameras[name][row].ravel() if name in index.cameras else np.array([np.nan])
+        beyond = np.abs(values[len(held) :]) > 0  # the index leaves out NaN, and zeros at the end
+        if beyond.any() or not np.array_equal(values[: len(held)], held, equal_nan=True):
             return f"the camera's {name} in frame {frame}"
     lens = index.lenses[index.cameras["lens"][row] if "lens" in index.cameras else 0]
     return None if lens == sample.lens else f"the lens of frame {frame}"
