@@ -8,6 +8,7 @@ import torch
 
 from loaders.augment.rows import columns
 from shardify.common.arrays import Flags, Floats, Ints
+from shardify.common.lazy import lazy
 from shardify.format.cameras import Cameras
 from shardify.lenses import MAX_PARAMETERS, LensModel, lens_models
 from shardify.lenses.mixture import Forms, forms_in, lens_of
@@ -53,17 +54,19 @@ class Lenses:
     def is_none(self) -> Flags:
         return np.asarray((self.model == 0) & ~self.parameters.any(axis=-1))
 
-    @property
+    @lazy
     def forms(self) -> Forms:
         return forms_in(self.model, self.parameters)
 
-    def as_one(self) -> LensModel | None:
+    @lazy
+    def on_host(self) -> LensModel | None:
         """For NumPy points whose last axes are the frames'."""
-        return lens_of(np, self.forms, self.model, list(np.moveaxis(self.parameters, -1, 0)))
+        parameters = [self.parameters[..., place] for place in range(MAX_PARAMETERS)]
+        return lens_of(np, self.forms, self.model, parameters)
 
     def on_device(self, device: torch.device) -> LensModel | None:
         """For N frames of one model, and (N, h, w) points."""
-        if self.is_none.all():
+        if self.on_host is None:
             return None
         return lens_of(torch, self.forms, None, columns(self.parameters, device, 3))
 

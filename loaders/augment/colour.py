@@ -16,12 +16,10 @@ def luma(rgb: Tensor) -> Tensor:
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
-def mix_channels(rgb: Tensor, matrices: Floats, shift: Floats | None = None) -> Tensor:
-    """By (N or 1, 3, 3) matrices, then plus `shift` (3). TF32 costs it a tenth of a grey level."""
-    weights, pixels = upload(matrices, rgb.device).expand(len(rgb), 3, 3), rgb.flatten(2)
-    if shift is None:
-        return torch.bmm(weights, pixels).view(rgb.shape)
-    return torch.baddbmm(upload(shift[:, None], rgb.device), weights, pixels).view(rgb.shape)
+def mix_channels(rgb: Tensor, matrices: Floats) -> Tensor:
+    """By (N or 1, 3, 3) matrices. TF32 may put the result off by a fifth of a grey level."""
+    weights = upload(matrices, rgb.device).expand(len(rgb), 3, 3)
+    return torch.bmm(weights, rgb.flatten(2)).view(rgb.shape)
 
 
 def gamma(rgb: Tensor, draws: Floats) -> Tensor:

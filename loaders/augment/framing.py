@@ -145,10 +145,10 @@ def _zoom_without_border(box: Floats, source: SourceCameras, drawn: Lenses, free
     outline = np.concatenate([np.stack([along, ends], 1), np.stack([ends, along], 1)])
     focal, centre = focal_and_centre(source.frames.K)
     height, width = source.sizes.T[..., None]
-    lens, undone = drawn.as_one(), source.frames.lenses.where(free)
+    lens, undone = drawn.on_host, source.frames.lenses.where(free)
     unchanged = drawn.is_none & undone.is_none
     (fx, fy), (cx, cy) = np.moveaxis(focal, -1, 0), np.moveaxis(centre, -1, 0)
-    into_source = Projection(np, fx, fy, cx, cy, undone.as_one())
+    into_source = Projection(np, fx, fy, cx, cy, undone.on_host)
 
     def fits(octaves: Floats) -> Flags:
         zoomed = _zoomed(box, 2 ** octaves[:, None])

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.cameras import Lenses
-from loaders.augment.rows import columns, runs_on_cpu, upload
+from loaders.augment.rows import runs_on_cpu, upload
 from shardify.common.arrays import Flags, Floats, Size
 from shardify.lenses import RadialLens
 from shardify.lenses.base import Direction
@@ -30,20 +30,21 @@ class LensTable:
     def __init__(
         self, lenses: Lenses, reach: Floats, improvements: int, size: Size, device: torch.device
     ) -> None:
-        self._improvements = improvements
         entries = math.ceil(ENTRIES_PER_ROOT_PIXEL * math.hypot(*size) ** 0.5)
-        last, self._scale = columns(np.column_stack([reach**2, 2 / reach**2]), device, 3)
-        on_host = cast(RadialLens, lenses.as_one())
-        self._lens = cast(RadialLens, lenses.on_device(device))
-        self.least_z = float(on_host.z_at(np, reach**2).min())
-        """Of the corners' directions. If it is positive, so is every pixel's."""
+        lens, last = cast(RadialLens, lenses.on_host), reach**2
+        self._improvements = improvements
+        if improvements or not runs_on_cpu(device):
+            self._lens = cast(RadialLens, lenses.on_device(device))
+        self._scale = upload(2 / last[:, None, None], device)
         if runs_on_cpu(device):  # NumPy's calls cost a third of torch's
-            r2 = np.arange(entries)[:, None] * (reach**2 / (entries - 1))
-            z = upload(on_host.z_at(np, r2).T[:, None], device)
+            z = lens.z_at(np, np.arange(entries)[:, None] * (last / (entries - 1)))
+            at_corners, self._z = z[-1], upload(z.T[:, None, None], device)
         else:
-            shares = torch.linspace(0, 1, entries, dtype=torch.float32, device=device)
-            z = self._lens.z_at(torch, last * shares)
-        self._z = z[:, None]
+            steps = torch.linspace(0, 2, entries, dtype=torch.float32, device=device)
+            at_corners = lens.z_at(np, last)
+            self._z = self._lens.z_at(torch, steps / self._scale)[:, None]
+        self.least_z = float(at_corners.min())
+        """If it is positive, so is every pixel's z."""
 
     def directions(self, u: Tensor, v: Tensor) -> Direction:
         """Of a row of u (N, 1, w) and a column of v (N, h, 1)."""
@@ -74,7 +75,7 @@ def improvements_needed(lens: RadialLens, reach: Floats) -> Floats:
 
 def is_invertible(lenses: Lenses, reach: Floats) -> Flags:
     """For N lenses of one model: out to `reach`, and by a table if the model is radial."""
-    lens = lenses.as_one()
+    lens = lenses.on_host
     assert lens
     if isinstance(lens, RadialLens):
         return np.isfinite(improvements_needed(lens, reach))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loaders.augment.colour import LUMA, luma, mix_channels
-from loaders.augment.rows import columns, scale_and_shift, upload
+from loaders.augment.rows import columns, scale_and_shift, take_rows, upload
 from shardify.common.arrays import Floats
 
 BANK_SIZE = 2**22
@@ -36,7 +36,7 @@ CHROMA_STEPS = np.full((8, 8), 99)
 CHROMA_STEPS[:4, :4] = [[17, 18, 24, 47], [18, 21, 26, 66], [24, 26, 56, 99], [47, 66, 99, 99]]
 YCC_FROM_RGB = np.array([LUMA, (np.eye(3)[2] - LUMA) / 1.772, (np.eye(3)[0] - LUMA) / 1.402])
 RGB_FROM_YCC = np.linalg.inv(YCC_FROM_RGB)
-CENTRING = np.array([-128 / 255, 0, 0])
+MID_GREY = 128 / 255
 TURN_ABOUT_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]])
 DCT = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / 2
 DCT[0] /= math.sqrt(2)
@@ -52,9 +52,10 @@ def _bank(device: torch.device, laps: int) -> Tensor:
 
 
 def _white_noise(offsets: Floats, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """It may be a view of the bank."""
     count = math.prod(shape)
     windows = _bank(device, math.ceil(count / BANK_SIZE)).unfold(0, count, 1)
-    return windows[upload(offsets.astype(np.int64), device)].view(-1, *shape)
+    return take_rows(windows, offsets.astype(np.intp)).view(-1, *shape)
 
 
 def _surviving(reduction: Floats) -> Floats:
@@ -75,7 +76,9 @@ def sensor_noise(rgb: Tensor, draws: Floats) -> Tensor:
     intensity, gain = columns(np.column_stack([strength, surviving]), rgb.device, 4)
     shot, swirl = _white_noise(offset, (2, *rgb.shape[2:]), rgb.device).chunk(2, dim=1)
     rate = luma(rgb[..., ::4, ::4]).std(dim=(2, 3), keepdim=True, correction=0) * intensity
-    lift = scale_and_shift(shot, gain * rate.sqrt() * intensity, rate * intensity, out=shot)
+    lift = scale_and_shift(
+        shot, gain * rate.sqrt() * intensity, rate * intensity, out=torch.empty_like(shot)
+    )
     rgb = rgb.addcmul_(mix_channels(rgb, angle[:, None, None] * TURN_ABOUT_GREY), swirl)
     return rgb.lerp_(rgb.new_ones(()), lift).clamp_(0, 1)
 
@@ -87,16 +90,18 @@ def jpeg(rgb: Tensor, draws: Floats, *, halve_chroma: bool) -> Tensor:
     block = 16 if halve_chroma else 8
     margins = 0, -width % (2 * block), 0, -height % block
     padded = functional.pad(rgb, margins, "replicate") if any(margins) else rgb
-    planes = mix_channels(padded, YCC_FROM_RGB[None], CENTRING)
+    planes = mix_channels(padded, YCC_FROM_RGB[None])
     luma_steps = _steps(LUMA_STEPS, quality, reduction)
     chroma_steps = _steps(CHROMA_STEPS, quality, reduction if halve_chroma else reduction / 2)
     if halve_chroma:
-        chroma = _quantise(functional.avg_pool2d(planes[:, 1:], 2), chroma_steps[:, None])
+        chroma = _quantise(functional.avg_pool2d(planes[:, 1:], 2), chroma_steps[:, None], 0)
         chroma = functional.interpolate(chroma, scale_factor=2, mode="bilinear")
-        planes = torch.cat([_quantise(planes[:, :1], luma_steps[:, None]), chroma], dim=1)
+        planes = torch.cat([_quantise(planes[:, :1], luma_steps[:, None], MID_GREY), chroma], dim=1)
     else:
-        planes = _quantise(planes, np.stack([luma_steps, chroma_steps, chroma_steps], axis=1))
-    decoded = mix_channels(planes, RGB_FROM_YCC[None], -RGB_FROM_YCC @ CENTRING)
+        planes = _quantise(
+            planes, np.stack([luma_steps, chroma_steps, chroma_steps], axis=1), MID_GREY
+        )
+    decoded = mix_channels(planes, RGB_FROM_YCC[None])
     return torch.clamp(decoded[..., :height, :width], 0, 1, out=rgb)
 
 
@@ -109,8 +114,8 @@ def _steps(table: Floats, quality: Floats, reduction: Floats) -> Floats:
     return np.asarray(steps.clip(1, 255) / (255 * reduction[:, None, None]))
 
 
-def _quantise(planes: Tensor, steps: Floats) -> Tensor:
-    """Overwrites `planes`. Fresh buffers would cost the CPU more than the arithmetic does."""
+def _quantise(planes: Tensor, steps: Floats, level: float) -> Tensor:
+    """It overwrites `planes`, the first of which is coded as differences from `level`."""
     count, channels, height, width = planes.shape
     # Two blocks at a time across: BLAS is three times as slow on rows of eight.
     pair, pair_back = upload(np.stack([TWO_DCTS.T, TWO_DCTS]), planes.device)
@@ -119,8 +124,11 @@ def _quantise(planes: Tensor, steps: Floats) -> Tensor:
     planes = planes.contiguous()
     across = torch.mm(planes.view(-1, 16), pair).view(-1, 8, width)
     coefficients = torch.bmm(dct, across, out=planes.view(-1, 8, width))
-    step = upload(steps[:, :, None], planes.device).repeat(1, 1, 1, 1, width // 8)
-    coefficients.view(count, channels, -1, 8, width).div_(step).round_().mul_(step)
+    step = upload(steps[:, :, None, :, None], planes.device).expand(-1, -1, 1, 8, width // 8, 8)
+    step, blocks = step.flatten(-2), coefficients.view(count, channels, -1, 8, width)
+    means = blocks[:, 0, :, 0, ::8].sub_(8 * level)
+    blocks.div_(step).round_().mul_(step)
+    means.add_(8 * level)
     torch.bmm(dct_back, coefficients, out=across)
     torch.mm(across.view(-1, 16), pair_back, out=planes.view(-1, 16))
     return planes

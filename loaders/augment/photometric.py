@@ -93,7 +93,7 @@ def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats
 def apply_effects(rgb: Tensor, effects: list[Effect]) -> Tensor:
     """Overwrites `rgb`. The host knows who drew an effect, so the others cost nothing."""
     for effect in effects:
-        rows = np.flatnonzero(effect.chosen)
+        rows = effect.chosen.nonzero()[0]
         # On an accelerator, picking frames out and putting them back costs more than one pass.
         if len(rows) == len(rgb) or (len(rows) and effect.harmless and not runs_on_cpu(rgb.device)):
             rgb = effect.apply(rgb, effect.draws)

@@ -87,12 +87,15 @@ def _for_sampling(rgb: Tensor) -> Tensor:
         return to_unit_float(rgb)
     count, channels, height, width = rgb.shape
     shape = count, height + 2 * MARGIN, width + 2 * MARGIN, channels
-    framed: Tensor = rgb.new_empty(shape, dtype=torch.float32).movedim(-1, 1)
-    framed[..., MARGIN:-MARGIN, MARGIN:-MARGIN] = rgb
-    for lines in (framed.numpy(), framed.numpy().swapaxes(2, 3)):
-        lines[:, :, :MARGIN] = lines[:, :, MARGIN, None]
-        lines[:, :, -MARGIN:] = lines[:, :, -MARGIN - 1, None]
-    return framed.div_(255) if rgb.dtype == torch.uint8 else framed
+    framed, pixels = np.empty(shape, np.float32), rgb.movedim(1, -1)
+    inner = framed[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
+    if rgb.dtype == torch.uint8:
+        np.multiply(pixels.numpy(), np.float32(1 / 255), out=inner)
+    else:
+        torch.from_numpy(inner).copy_(pixels)
+    for lines in (framed, framed.swapaxes(1, 2)):
+        lines[:, :MARGIN], lines[:, -MARGIN:] = lines[:, MARGIN, None], lines[:, -MARGIN - 1, None]
+    return torch.from_numpy(framed).movedim(-1, 1)
 
 
 def _resized(rgb: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -128,7 +128,8 @@ def _render_chunk(
         del warp, own, bands  # frees their temporaries
     if waiting:
         rows, rgb, valid = _together(waiting)
-        rgb = apply_effects(rgb, [effect[rows] for effect in draws.effects])
+        effects = draws.effects if len(waiting) == 1 else [each[rows] for each in draws.effects]
+        rgb = apply_effects(rgb, effects)
         _write_picture(rgb, valid, out["rgb"], targets[rows])
 
 

@@ -186,7 +186,7 @@ class Warp(PixelMapping):
 
     def _solve_lens(self) -> tuple[Projection, LensTable | None]:
         geometry = self.geometry
-        lenses, reach, lens = geometry.lenses, geometry.reach, geometry.lenses.as_one()
+        lenses, reach, lens = geometry.lenses, geometry.reach, geometry.lenses.on_host
         if isinstance(lens, RadialLens):
             tried_when_drawn = geometry.new_lens[0] and lens.is_symmetric
             needed = 0 if tried_when_drawn else improvements_needed(lens, reach).max()
@@ -211,8 +211,10 @@ def plan_warps(
     if geometry.following:
         plain &= ~geometry.following.new_lens
         needs += _lens_needs(geometry.following)
-    for (is_plain, *_), rows in group_rows(np.column_stack([plain, *needs])).items():
-        yield rows, Warp(geometry[rows], source, device, bool(is_plain))
+    groups = group_rows(np.column_stack([plain, *needs]))
+    for (is_plain, *_), rows in groups.items():
+        own = geometry if len(groups) == 1 else geometry[rows]
+        yield rows, Warp(own, source, device, bool(is_plain))
 
 
 def _lens_needs(geometry: Geometry) -> list[Any]:

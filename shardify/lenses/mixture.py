@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-import numpy as np
-
 from shardify.common.arrays import AnyArray, Array
 from shardify.lenses.base import Direction, LensModel, lens_models
+from shardify.lenses.opencv import OpenCv
 
 Forms = Mapping[int, Sequence[int]]
 """By place in `lens_models`: the places of the parameters that may be other than 0."""
@@ -15,8 +14,9 @@ Forms = Mapping[int, Sequence[int]]
 
 def forms_in(models: Array, parameters: Array) -> Forms:
     """Of (...) models and (..., 8) parameters on the host."""
+    used = parameters != 0
     return {
-        model: np.flatnonzero((parameters[models == model] != 0).any(axis=0)).tolist()
+        model: used[models == model].any(axis=0).nonzero()[0].tolist()
         for model in sorted(set(models.ravel().tolist()))
     }
 
@@ -31,7 +31,8 @@ def lens_of(
     """None for pinholes alone. `models` and each of the `parameters` broadcast against points."""
     if list(forms) == [0] and not forms[0]:
         return None
-    known, parts = lens_models(), []
+    known = lens_models() if any(forms) else [OpenCv]  # the search would be felt in each frame
+    parts = []
     for model, used in forms.items():
         own = models == model if len(forms) > 1 else None
         values: list[AnyArray] = [0.0] * len(parameters)

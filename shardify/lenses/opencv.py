@@ -98,11 +98,11 @@ class OpenCv(RadialLens):
         """Undistorted over distorted radius under k1 and k2; `r2` is the latter, squared."""
         # Newton's method on s + a s^3 + b s^5 = 1, whose terms are near 1 at any focal length.
         a, b = self.k1 * r2, self.k2 * r2 * r2
-        above, below = (2 * a, 4 * b), (3 * a, 5 * b)
-        gain = (1 + sum(above)) / (1 + sum(below))
+        a2, a3, b4, b5 = 2 * a, 3 * a, 4 * b, 5 * b
+        gain = (1 + a2 + b4) / (1 + a3 + b5)
         for _ in range(QUICK_STEPS - 1):
             square = gain * gain
-            gain = (1 + gain * square * polynomial(square, above)) / polynomial(square, (1, *below))
+            gain = (1 + gain * square * (a2 + b4 * square)) / (1 + square * (a3 + b5 * square))
         return gain
 
     @property
