@@ -22,7 +22,7 @@ from shardify.lenses.base import Direction
 from shardify.lenses.projection import at_unit_depth
 from shardify.lenses.radial import squared_length
 
-BAND_PIXELS = 140_000
+BAND_PIXELS = 240_000
 """On the CPU a large output is made in bands, whose temporaries stay small and in the cache."""
 FAR_OUTSIDE = 1e3
 """A normalised position that no picture reaches. It stands for nowhere, since NaN has no pixel."""
@@ -187,6 +187,8 @@ class Warp(PixelMapping):
     def _solve_lens(self) -> tuple[Projection, LensTable | None]:
         geometry = self.geometry
         lenses, reach, lens = geometry.lenses, geometry.reach, geometry.lenses.on_host
+        if np.isnan(reach).all():  # unknown cameras give NaN through any lens
+            return self._camera(geometry.K), None
         if isinstance(lens, RadialLens):
             tried_when_drawn = geometry.new_lens[0] and lens.is_symmetric
             needed = 0 if tried_when_drawn else improvements_needed(lens, reach).max()

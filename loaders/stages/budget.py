@@ -10,7 +10,7 @@ from loaders.stages.buffers import capacity_for
 from loaders.stages.context import Setup
 from shardify.common.arrays import Size
 
-BAND_BYTES_PER_PIXEL = 250
+BAND_BYTES_PER_PIXEL = 180
 """A warp's temporaries, with depth and normals."""
 PICTURE_BYTES_PER_PIXEL = 12
 

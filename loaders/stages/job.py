@@ -175,6 +175,8 @@ class DeviceJob(Job):
         self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
     ) -> Callable[[], HandOver]:
         def upload() -> HandOver:
+            if not self._setup.recipe.is_idle:
+                _ = self._draws  # here, and not on the consumer's thread
             send = self._context.transfer.send
             receivers = [send(tensors) for tensors in (decoded, *self._to_upload())]
             return partial(self._render_and_collate, receivers)

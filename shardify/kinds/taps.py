@@ -88,7 +88,7 @@ class Taps:
         offset = position - 0.5
         first = self._whole(offset, max(1, length - 1))
         offset -= first
-        return first, offset
+        return first, as_type(offset, self._xp.float32)
 
     def _whole(self, position: AnyArray, count: int) -> AnyArray:
         return as_type(position.clip(0, count - 1), self._index_type)
