@@ -157,9 +157,8 @@ class Warp(PixelMapping):
 
     @lazy
     def _positions(self) -> Points:
-        return self.once("positions", lambda: self._to_source(np.eye(3))).project(
-            *self._points, 1.0
-        )
+        to_source = self.once("positions", lambda: self._to_source(np.eye(3)))
+        return to_source.project(*self._points, 1.0)
 
     @lazy
     def _grid(self) -> Tensor:

@@ -243,3 +243,18 @@ def test_preview_draws_its_grid_past_180_degrees(tmp_path):
     lines = sheet[24:210, 292:572, 0] > 100
     thirds = [part.mean() for part in np.array_split(lines, 3, axis=1)]
     assert 0.05 < min(thirds) < max(thirds) < 0.4
+
+
+@pytest.mark.parametrize("name", ["opencv8", "fisheye", "eucm", "division4"])
+def test_any_parameter_may_be_the_only_one(name):
+    """Zeros take short cuts."""
+    model, parameters = STORED[name]
+    for alone in [*np.diag(parameters) / 3, np.zeros(len(parameters))]:
+        given = one_frame(model, alone, 30, (12, 20))
+        assert_rays_land_on_their_pixels(first(Augmenter(None, rays=True)(given, 0)))
+        rectified = Augmenter({"rectify": True}, rays=True)(given, 0)
+        rays = rectified["rays"][0].flatten(1).T
+        expected = project_through(rays, given["K"][0], model, alone)
+        np.testing.assert_allclose(loaders.project(given, rays.T[None])[0].T, expected, 0, 1e-3)
+        margin = np.minimum(expected, [20, 12] - expected).min(-1)
+        assert np.array_equal(rectified["valid"].flatten(), margin > 0)
