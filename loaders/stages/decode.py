@@ -2,23 +2,26 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.rows import Allocate, torch_dtype
+from loaders.augment.rows import Allocate, torch_dtype, upload_exact
+from loaders.stages.context import Setup
 from loaders.stages.fetch import Reads
 from loaders.stages.request import Member, Stack
 from loaders.stages.running_sum import sum_rows
-from loaders.stages.stats import Meter
+from loaders.stages.transfer import Transfer
+from shardify.codecs import Part, TwoStepCodec
 from shardify.codecs.png import Png
 from shardify.common.arrays import Array
 from shardify.common.errors import DamagedDataError
 from shardify.format import Column
 from shardify.format.dataset import naming_sample
-from shardify.format.decoder import Decoder, Decoders
-from shardify.format.schema import Schema
+from shardify.format.decoder import Decoder
 
 
 class TorchDecoder(Decoder):
@@ -36,36 +39,99 @@ class TorchDecoder(Decoder):
         super().to_convention(stored, room)
 
 
-def allocate_stack(stack: Stack, schema: Schema, staging: Allocate) -> dict[str, Tensor]:
-    """(slots, H, W, [C]) for each map: channels come last, as they are stored."""
-    tensors = {}
-    for name in schema.map_fields:
-        shape = len(stack.slots), *stack.example.size_of(name), *schema.columns[name].shape
-        tensors[name] = staging(shape, torch_dtype(schema.dtype(name)))
-    for name, slot in stack.gaps:
-        schema.kinds[name].blank(tensors[name].numpy()[slot])
-    return tensors
+class DecodedStack:
+    """A stack's maps on the host: finished, or as the parts that the device will finish."""
+
+    def __init__(self, stack: Stack, setup: Setup, staging: Allocate) -> None:
+        self._stack, self._setup, self._staging = stack, setup, staging
+        self._reduced = dict(stack.form.reduced)
+        self._on_device = {decoder.column.name: decoder for decoder in stack.form.on_device}
+        self._finished_early: list[tuple[str, int]] = []
+        """The field and the slot of each member that could not be left to the device."""
+        self.tensors: dict[str, Tensor] = {}
+        """(slots, H, W, [C]) by field, channels last as they are stored; or `field.part`."""
+        for name in setup.schema.map_fields:
+            if name in self._on_device:
+                for part, (shape, dtype) in self._parts(name).items():
+                    room = staging((len(stack.slots), *shape), torch_dtype(np.dtype(dtype)))
+                    self.tensors[f"{name}.{part}"] = room
+            else:
+                self.tensors[name] = self._room(staging, name, len(stack.slots))
+        self._arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        for name, slot in stack.gaps:
+            setup.schema.kinds[name].blank(self._finished_room(name, slot))
+
+    def decode(
+        self, members: Iterable[Member], reads: Reads
+    ) -> list[tuple[Member, DamagedDataError]]:
+        """Fill their slots, and return the members that are damaged."""
+        damaged, reading, start = [], 0.0, time.perf_counter()
+        for member in members:
+            try:
+                with naming_sample(member.scene.key(member.frame)):
+                    asked = time.perf_counter()
+                    data = reads[member.dataset, member.span].take(member.span)
+                    reading += time.perf_counter() - asked
+                    self._decode(member, data)
+            except DamagedDataError as error:
+                damaged.append((member, error))
+        decoding = time.perf_counter() - start - reading
+        self._setup.meter.add(reading_seconds=reading, decoding_seconds=decoding)
+        return damaged
+
+    def take_tensors(self) -> dict[str, Tensor]:
+        """For the upload, after which their memory is free."""
+        tensors, self.tensors, self._arrays = self.tensors, {}, {}
+        return tensors
+
+    def finish(self, uploaded: Mapping[str, Tensor], transfer: Transfer) -> dict[str, Tensor]:
+        """From the device's copies of `tensors` to the maps, by field."""
+        maps = {}
+        for name in self._setup.schema.map_fields:
+            if name not in self._on_device:
+                maps[name] = uploaded[name]
+                continue
+            codec = cast(TwoStepCodec, self._on_device[name].codec)
+            parts = {part: uploaded[f"{name}.{part}"] for part in self._parts(name)}
+            maps[name] = self._room(transfer.empty, name, len(self._stack.slots))
+            codec.finish(torch, parts | _constants(codec, transfer.device), maps[name])
+        for name, slot in self._finished_early:
+            maps[name][slot : slot + 1] = uploaded[f"{name}.{slot}"]
+        return maps
+
+    def _decode(self, member: Member, data: memoryview) -> None:
+        name, slots = member.field, member.slots
+        decoder = self._setup.decoders.get(member.scene, name)
+        if name in self._reduced:
+            size, room = member.scene.size_of(name), self._arrays[name][slots[0]]
+            decoder.codec.decode_reduced(data, size, self._reduced[name], room)
+            return
+        if name in self._on_device:
+            parts = {part: self._arrays[f"{name}.{part}"][slots[0]] for part in self._parts(name)}
+            if cast(TwoStepCodec, decoder.codec).unpack(data, self._shape(name), parts):
+                return
+        rooms = {position: self._finished_room(name, slots[position]) for position in sorted(slots)}
+        decoder.decode_into(data, rooms)
+
+    def _finished_room(self, name: str, slot: int) -> Array:
+        if name not in self._on_device:
+            return cast(Array, self._arrays[name][slot])
+        room = self.tensors[f"{name}.{slot}"] = self._room(self._staging, name, 1)
+        self._finished_early.append((name, slot))
+        return room[0].numpy()
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        factor = self._reduced.get(name, 1)
+        size = (-(-side // factor) for side in self._stack.example.size_of(name))
+        return (*size, *self._setup.schema.columns[name].shape)
+
+    def _parts(self, name: str) -> dict[str, Part]:
+        return self._on_device[name].parts(self._shape(name))
+
+    def _room(self, allocate: Allocate, name: str, frames: int) -> Tensor:
+        return allocate((frames, *self._shape(name)), torch_dtype(self._setup.schema.dtype(name)))
 
 
-def decode_members(
-    members: Iterable[Member],
-    reads: Reads,
-    arrays: Mapping[str, Array],
-    decoders: Decoders,
-    meter: Meter,
-) -> list[tuple[Member, DamagedDataError]]:
-    """Fill the stack's `arrays`, and return the members that are damaged."""
-    damaged, reading, start = [], 0.0, time.perf_counter()
-    for member in members:
-        dataset, scene, frame, field, span, slots = member
-        try:
-            with naming_sample(scene.key(frame)):
-                asked = time.perf_counter()
-                data = reads[dataset, span].take(span)
-                reading += time.perf_counter() - asked
-                rooms = {position: arrays[field][slots[position]] for position in sorted(slots)}
-                decoders.get(scene, field).decode_into(data, rooms)
-        except DamagedDataError as error:
-            damaged.append((member, error))
-    meter.add(reading_seconds=reading, decoding_seconds=time.perf_counter() - start - reading)
-    return damaged
+@lru_cache(maxsize=16)
+def _constants(codec: TwoStepCodec, device: torch.device) -> dict[str, Tensor]:
+    return {name: upload_exact(values, device) for name, values in codec.constants().items()}

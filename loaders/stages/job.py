@@ -14,16 +14,16 @@ from loaders.sampling.epoch import Step
 from loaders.stages.captions import CaptionStage
 from loaders.stages.collate import by_clip, by_shot
 from loaders.stages.context import Context
-from loaders.stages.decode import allocate_stack, decode_members
+from loaders.stages.decode import DecodedStack
 from loaders.stages.fetch import Reads
-from loaders.stages.labels import gather_labels, source_cameras
+from loaders.stages.forms import choose_forms
+from loaders.stages.labels import Labels, gather_labels, source_cameras
 from loaders.stages.optional import OptionalStage
 from loaders.stages.render import Maps, allocate_maps, frames_per_task, render_chunk, render_chunks
-from loaders.stages.request import Member, Request, Stack, make_request
+from loaders.stages.request import Member, Request, Stack, make_request, shots_of
 from loaders.stages.tasks import Task, TaskGraph
 from loaders.stages.transfer import Tensors
 from loaders.tracks.stage import TrackStage
-from shardify.common.arrays import Array
 from shardify.common.errors import DamagedDataError
 from shardify.common.lazy import lazy
 
@@ -37,14 +37,29 @@ class Fetching:
     """A batch whose reads have been started."""
 
     def __init__(self, context: Context, step: Step) -> None:
-        setup = context.setup
-        self.request: Request = make_request(step, setup.schema.map_fields)
-        self.reads: Reads = context.fetcher.start(self.request.spans())
+        self._setup = setup = context.setup
+        self._step, self._shots = step, shots_of(step)
+        forms = choose_forms(self._shots, context, lambda: self.draws.geometry)
+        self.request: Request = make_request(step, self._shots, forms, setup.schema.map_fields)
+        self.reads: dict[Stack, Reads] = {
+            stack: context.fetcher.start(stack.members) for stack in self.request.stacks
+        }
+        """Apart, since stacks of two forms may each take the same member."""
         self.optional = [
             stage(context, self.request.shots)
             for stage in OPTIONAL_STAGES
             if stage.stored_field in setup.settings.stored_fields
         ]
+
+    @lazy
+    def labels(self) -> Labels:
+        return gather_labels(self._step, self._shots, self._setup)
+
+    @lazy
+    def draws(self) -> Draws:
+        """Never made for frames that go out as they were decoded."""
+        cameras = source_cameras(self._shots, self.labels, self._setup)
+        return self._setup.recipe.draw(self._step.clip_keys, self._step.batch_key, cameras)
 
 
 class Job(ABC):
@@ -52,19 +67,15 @@ class Job(ABC):
 
     def __init__(self, context: Context, fetching: Fetching) -> None:
         self._context, self._setup = context, context.setup
-        self.request, self._reads, self._optional = (
-            fetching.request,
-            fetching.reads,
-            fetching.optional,
-        )
+        self._fetching, self.request, self._optional = fetching, fetching.request, fetching.optional
         self.damaged: dict[int, DamagedDataError] = {}
         """By the clip's place in the batch."""
-        self._labels = gather_labels(self.request, self._setup)
+        self._labels = fetching.labels
         self._graph: TaskGraph[HandOver] = TaskGraph()
 
     def start(self) -> None:
         staging = self._context.transfer.staging
-        decoded = [allocate_stack(s, self._setup.schema, staging) for s in self.request.stacks]
+        decoded = [DecodedStack(stack, self._setup, staging) for stack in self.request.stacks]
         tasks = [
             self._add_decoding(*pair) for pair in zip(self.request.stacks, decoded, strict=True)
         ]
@@ -84,34 +95,27 @@ class Job(ABC):
 
     @abstractmethod
     def _add_rest(
-        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+        self, decoded: Sequence[DecodedStack], tasks: Sequence[dict[int, list[Task]]]
     ) -> Callable[[], HandOver]:
         """Returns the workers' last task. For each stack, `tasks` fill each of its slots."""
 
-    @lazy
+    @property
     def _draws(self) -> Draws:
-        """Never made for frames that go out as they were decoded."""
-        step, setup = self.request.step, self._setup
-        cameras = source_cameras(self.request, self._labels, setup)
-        return setup.recipe.draw(step.clip_keys, step.batch_key, cameras)
+        return self._fetching.draws
 
-    def _add_decoding(self, stack: Stack, decoded: dict[str, Tensor]) -> dict[int, list[Task]]:
-        arrays = {name: tensor.numpy() for name, tensor in decoded.items()}
+    def _add_decoding(self, stack: Stack, decoded: DecodedStack) -> dict[int, list[Task]]:
         at_once, bundles = frames_per_task(stack.size), defaultdict(list)
         for member in stack.members.values():
             bundles[min(member.slots.values()) // at_once].append(member)
         tasks_of_slot = defaultdict(list)
         for members in bundles.values():
-            task = self._graph.add(partial(self._decode, stack, members, arrays))
+            task = self._graph.add(partial(self._decode, stack, members, decoded))
             for slot in {slot for member in members for slot in member.slots.values()}:
                 tasks_of_slot[slot].append(task)
         return tasks_of_slot
 
-    def _decode(self, stack: Stack, members: list[Member], arrays: dict[str, Array]) -> None:
-        setup = self._setup
-        for member, error in decode_members(
-            members, self._reads, arrays, setup.decoders, setup.meter
-        ):
+    def _decode(self, stack: Stack, members: list[Member], decoded: DecodedStack) -> None:
+        for member, error in decoded.decode(members, self._fetching.reads[stack]):
             self.damaged |= dict.fromkeys(self.request.clips_that_need(stack, member), error)
 
     def _load(self, stage: OptionalStage, shot: int) -> None:
@@ -153,10 +157,11 @@ class CpuJob(Job):
     """The workers render each frame while it is still in their cache."""
 
     def _add_rest(
-        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+        self, decoded: Sequence[DecodedStack], tasks: Sequence[dict[int, list[Task]]]
     ) -> Callable[[], HandOver]:
-        maps = self._allocate_maps(decoded)
-        for stack, tensors, tasks_of_slot in zip(self.request.stacks, decoded, tasks, strict=True):
+        staged = [each.tensors for each in decoded]
+        maps = self._allocate_maps(staged)
+        for stack, tensors, tasks_of_slot in zip(self.request.stacks, staged, tasks, strict=True):
             for chunk in render_chunks(stack, maps, self._setup) if maps.to_render else ():
                 after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
                 self._graph.add(partial(self._render, stack, chunk, tensors, maps), after)
@@ -169,22 +174,26 @@ class CpuJob(Job):
 
 
 class DeviceJob(Job):
-    """The workers upload the decoded frames, and the consumer renders them all at once."""
+    """The workers upload the decoded frames, and the consumer finishes and renders them."""
 
     def _add_rest(
-        self, decoded: Tensors, tasks: Sequence[dict[int, list[Task]]]
+        self, decoded: Sequence[DecodedStack], tasks: Sequence[dict[int, list[Task]]]
     ) -> Callable[[], HandOver]:
         def upload() -> HandOver:
-            send = self._context.transfer.send
-            receivers = [send(tensors) for tensors in (decoded, *self._to_upload())]
-            return partial(self._render_and_collate, receivers)
+            send, staged = self._context.transfer.send, [each.take_tensors() for each in decoded]
+            receivers = [send(tensors) for tensors in (staged, *self._to_upload())]
+            return partial(self._render_and_collate, decoded, receivers)
 
         return upload
 
-    def _render_and_collate(self, receivers: Sequence[Callable[[], Tensors]]) -> Batch:
-        decoded, *uploaded = (receive() for receive in receivers)
-        maps = self._allocate_maps(decoded)
-        for stack, tensors in zip(self.request.stacks, decoded, strict=True):
+    def _render_and_collate(
+        self, decoded: Sequence[DecodedStack], receivers: Sequence[Callable[[], Tensors]]
+    ) -> Batch:
+        stacks, *uploaded = (receive() for receive in receivers)
+        transfer = self._context.transfer
+        finished = [each.finish(own, transfer) for each, own in zip(decoded, stacks, strict=True)]
+        maps = self._allocate_maps(finished)
+        for stack, tensors in zip(self.request.stacks, finished, strict=True):
             self._render(stack, slice(None), tensors, maps)
         return self._collate(maps, uploaded)
 

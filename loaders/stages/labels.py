@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaders.augment.cameras import NextCameras, SourceCameras
+from loaders.sampling.epoch import Step
 from loaders.stages.context import Setup
-from loaders.stages.request import Request, Shot
+from loaders.stages.request import Shot
 from shardify.common.arrays import Array, Ints
 from shardify.format.cameras import Cameras, image_from_original, read_cameras
 from shardify.format.index import Index
@@ -24,15 +25,15 @@ class Labels:
     """These keep their types, and no augmentation changes them."""
 
 
-def gather_labels(request: Request, setup: Setup) -> Labels:
-    shots, schema = request.shots, setup.schema
+def gather_labels(step: Step, shots: Sequence[Shot], setup: Setup) -> Labels:
+    schema = setup.schema
     frames = np.array([frame for shot in shots for frame in shot.frames])
     rows_of = _index_rows(shots, frames)
     cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
     scalings = np.array([image_from_original(shot.scene.info) for shot in shots])
     cameras["image_from_original"] = scalings.repeat(len(shots[0].frames), axis=0)
 
-    repeated = [clip.repeated for clip in request.step.clips for _ in clip.views]
+    repeated = [clip.repeated for clip in step.clips for _ in clip.views]
     exact = {"frame": frames, "repeated": np.array(repeated).reshape(-1)}
     exact |= {name: schema.read_values(name, rows_of) for name in schema.value_fields}
     for name, column in schema.columns.items():
@@ -42,9 +43,9 @@ def gather_labels(request: Request, setup: Setup) -> Labels:
     return Labels(cameras, exact)
 
 
-def source_cameras(request: Request, labels: Labels, setup: Setup) -> SourceCameras:
+def source_cameras(shots: Sequence[Shot], labels: Labels, setup: Setup) -> SourceCameras:
     """What the recipe draws for."""
-    shots, frames = request.shots, labels.exact["frame"]
+    frames = labels.exact["frame"]
     length = len(shots[0].frames)
     following = None
     if any(setup.schema.map_kind(name).looks_ahead for name in setup.schema.map_fields):

@@ -159,7 +159,8 @@ class Pass:
             fetching = (Fetching(self._context, _when_ready(*item)) for item in indexed)
             for number, batch in enumerate(_ahead(fetching, ahead)):
                 if number >= count:
-                    self._next_reads |= batch.reads
+                    for reads in batch.reads.values():
+                        self._next_reads |= reads
                     continue
                 self._room.acquire()
                 if self._closed:

@@ -1,12 +1,13 @@
 """First stage: from a step's clips to the distinct frames and members that they need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loaders.sampling.epoch import Step
 from shardify.common.arrays import Size
 from shardify.format import Dataset, StoredScene
+from shardify.format.decoder import Decoder
 from shardify.format.index import Span
 
 
@@ -28,11 +29,21 @@ class Member(NamedTuple):
     """By position in the member: the slot of the stack that the frame is decoded into."""
 
 
+class Form(NamedTuple):
+    """The shortcuts that decoding a shot takes."""
+
+    on_device: tuple[Decoder, ...] = ()
+    """These leave their last step to the device."""
+    reduced: tuple[tuple[str, int], ...] = ()
+    """The fields that are decoded smaller than they are stored, and by what factor."""
+
+
 @dataclass(eq=False)
 class Stack:
-    """Frames whose maps have the same sizes. Each has one slot, however many rows show it."""
+    """Frames whose maps have the same sizes and form. Each has one slot, however many show it."""
 
     example: StoredScene
+    form: Form
     rows: list[int] = field(default_factory=list)
     slot_of_row: list[int] = field(default_factory=list)
     slots: dict[tuple[Dataset, StoredScene, int], int] = field(default_factory=dict)
@@ -55,9 +66,6 @@ class Request:
     def rows(self) -> int:
         return len(self.shots) * len(self.shots[0].frames)
 
-    def spans(self) -> Iterator[tuple[Dataset, Span]]:
-        return (key for stack in self.stacks for key in stack.members)
-
     def clips_that_need(self, stack: Stack, member: Member) -> set[int]:
         """By their places in the batch."""
         rows_per_clip, slots = self.rows // len(self.step.clips), set(member.slots.values())
@@ -65,14 +73,19 @@ class Request:
         return {row // rows_per_clip for row, slot in pairs if slot in slots}
 
 
-def make_request(step: Step, fields: Sequence[str]) -> Request:
+def shots_of(step: Step) -> list[Shot]:
+    return [Shot(clip.dataset, view, clip.frames) for clip in step.clips for view in clip.views]
+
+
+def make_request(
+    step: Step, shots: list[Shot], forms: Sequence[Form], fields: Sequence[str]
+) -> Request:
     """`fields` are the maps to decode."""
-    shots = [Shot(clip.dataset, view, clip.frames) for clip in step.clips for view in clip.views]
     stacks: dict[tuple[object, ...], Stack] = {}
     row = 0
-    for dataset, scene, frames in shots:
-        sizes = scene.info.size, *scene.info.field_sizes.items()
-        stack = stacks.get(sizes) or stacks.setdefault(sizes, Stack(scene))
+    for (dataset, scene, frames), form in zip(shots, forms, strict=True):
+        alike = form, scene.info.size, *scene.info.field_sizes.items()
+        stack = stacks.get(alike) or stacks.setdefault(alike, Stack(scene, form))
         for frame in frames:
             stack.rows.append(row)
             stack.slot_of_row.append(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardify.codecs import Part, TwoStepCodec
 from shardify.common.arrays import Array
 from shardify.format.columns import Column
 from shardify.format.dataset import StoredScene
@@ -25,12 +26,20 @@ class Decoder:
         size = scene.size_of(self.column.name) if self.is_map else ()
         return (*size, *self.column.shape)
 
+    def parts(self, shape: tuple[int, ...]) -> dict[str, Part]:
+        """What the codec's first step makes of a frame; nothing if it has only one step."""
+        if self.is_map and isinstance(self.codec, TwoStepCodec):
+            return self.codec.parts(shape, np.dtype(self.column.dtype))
+        return {}
+
     def as_stored(self, data: memoryview, positions: Iterable[int]) -> list[Array]:
         """The frames at these rising positions of a member."""
         return list(self.codec.decode(data, dict.fromkeys(positions)))
 
     def decode_into(self, data: memoryview, rooms: Mapping[int, Array]) -> None:
         """Fill each of the `rooms` with the frame at that position; they come in rising order."""
+        if len(rooms) == 1 and self._in_two_steps(data, *rooms.values()):
+            return
         for stored, room in zip(self.codec.decode(data, rooms), rooms.values(), strict=True):
             if stored.shape != room.shape:
                 raise ValueError(f"{self.column.name} is {stored.shape}, not {room.shape}")
@@ -38,6 +47,17 @@ class Decoder:
 
     def to_convention(self, stored: Array, room: Array) -> None:
         self.kind.to_convention(stored, room)
+
+    def _in_two_steps(self, data: memoryview, room: Array) -> bool:
+        codec = self.codec
+        if not isinstance(codec, TwoStepCodec) or room.dtype != self.dtype:
+            return False
+        parts = {name: np.empty(*part) for name, part in self.parts(room.shape).items()}
+        if not (parts and codec.unpack(data, room.shape, parts)):
+            return False
+        stacked = {name: part[None] for name, part in parts.items()}
+        codec.finish(np, stacked | codec.constants(), room[None])
+        return True
 
 
 class Decoders:
@@ -48,7 +68,10 @@ class Decoders:
         self._made: dict[str, list[Decoder]] = {}
 
     def get(self, scene: StoredScene, name: str) -> Decoder:
-        column, made = scene.column(name), self._made.setdefault(name, [])
+        return self.of(scene.column(name))
+
+    def of(self, column: Column) -> Decoder:
+        made = self._made.setdefault(column.name, [])
         for decoder in made:
             if decoder.column == column:
                 return decoder
