@@ -7,7 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardify.codecs import CODECS, Codec
+from shardify.codecs.jpeg import Jpeg, PngOrJpeg
+from shardify.codecs.png import Png
 from shardify.kinds import KINDS, Kind
+
+_PICTURE_CODECS = {Png.name, Jpeg.name, PngOrJpeg.name}
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,6 +28,13 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """The kind's arguments."""
     gaps: bool = False
     """Whether a scene has it in only some of its frames."""
+    within: dict[str, float] = {}
+    """For a codec that rounds: the error that no pixel exceeds."""
+
+    @property
+    def members(self) -> list[str]:
+        """`member`, or its alternatives: `png;jpg` means either, as it does in webdataset."""
+        return self.member.split(";")
 
     def make_kind(self) -> Kind:
         return KINDS.find(self.kind)(**self.units)
@@ -41,4 +52,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
                 f"frames, and of kind {other.kind} with {other.shape} in others"
             )
         dtype = np.result_type(self.dtype, other.dtype).str
-        return replace(self, dtype=dtype, gaps=self.gaps or other.gaps)
+        joined = replace(self, dtype=dtype, gaps=self.gaps or other.gaps)
+        if self.codec != other.codec and {self.codec, other.codec} <= _PICTURE_CODECS:
+            return replace(joined, codec=PngOrJpeg.name, member=PngOrJpeg.suffix)
+        return joined

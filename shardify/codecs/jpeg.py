@@ -1,0 +1,106 @@
+"""JPEG pictures. Pixels are taken as they are stored: an EXIF rotation is never applied."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardify.codecs.base import FrameCodec
+from shardify.codecs.png import Png
+from shardify.common.arrays import Array, Pixels, Size
+from shardify.common.limits import check_frame_size
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SIGNATURE = b"\xff\xd8\xff"
+DEFAULT_QUALITY = 95
+MAX_SIDE = 65_500
+
+
+class Jpeg(FrameCodec):
+    name = "jpeg"
+    suffix = "jpg"
+    for_arrays = False
+    reductions = (2, 4, 8)
+
+    def encode_frame(self, array: Array) -> bytes:
+        return encode_jpeg(array)
+
+    def decode_frame(self, data: memoryview, room: Array | None) -> Array:
+        return decode_jpeg(data)
+
+    def decode_reduced(self, data: memoryview, size: Size, factor: int, room: Array) -> None:
+        from PIL.Image import Resampling
+
+        height, width = size
+        with _opened(data) as image:
+            if image.size != (width, height):
+                raise ValueError(f"the picture has the size {image.size[::-1]}, not {size}")
+            image.draft(None, (max(1, width // factor), max(1, height // factor)))
+            picture = _as_rgb(image)
+            if width % factor or height % factor:
+                # The last pixels reach past the picture's edge, which would shift every label.
+                view = 0, 0, width / factor, height / factor
+                picture = picture.resize(picture.size, Resampling.BICUBIC, view)
+            room[...] = np.asarray(picture)
+
+
+class PngOrJpeg(Png):
+    """For a group whose source has pictures of both formats. Each keeps its own."""
+
+    name = "png-or-jpeg"
+    suffix = "png;jpg"
+
+    def decode_frame(self, data: memoryview, room: Array | None) -> Array:
+        return decode_jpeg(data) if is_jpeg(data) else super().decode_frame(data, room)
+
+
+def is_jpeg(data: bytes | memoryview) -> bool:
+    return data[: len(SIGNATURE)] == SIGNATURE
+
+
+def encode_jpeg(pixels: Pixels, quality: int = DEFAULT_QUALITY) -> bytes:
+    """Baseline, with colour at full resolution (4:4:4)."""
+    from PIL.Image import fromarray
+
+    if max(pixels.shape) > MAX_SIDE:
+        raise ValueError(f"a JPEG's sides are at most {MAX_SIDE:,} pixels; add --max-side")
+    out = io.BytesIO()
+    fromarray(pixels).save(out, "jpeg", quality=quality, subsampling=0)
+    return out.getvalue()
+
+
+def check_jpeg(data: bytes | memoryview) -> Size:
+    """Its (H, W). A JPEG has no checksum, so this reads all of it, at the smallest scale."""
+    with _opened(data) as image:
+        width, height = image.size
+        image.draft(None, (1, 1))
+        image.load()
+    return height, width
+
+
+def decode_jpeg(data: bytes | memoryview) -> Pixels:
+    """(H, W, 3), and read-only."""
+    with _opened(data) as image:
+        return np.asarray(_as_rgb(image))
+
+
+@contextmanager
+def _opened(data: bytes | memoryview) -> Iterator["Image"]:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        with JpegImageFile(io.BytesIO(data)) as image:
+            check_frame_size(image.height, image.width)
+            image.decodermaxblock = len(data)  # one call, and so one wait for the GIL
+            yield image
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"the JPEG is corrupt ({error})") from None
+
+
+def _as_rgb(image: "Image") -> "Image":
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")
