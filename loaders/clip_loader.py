@@ -208,7 +208,7 @@ class ClipLoader(LikeDataLoader):
         length = self._plan.epoch_length(self.batch_size, world_size, self._steps)
         if not self._setup.recipe.sets_size:
             self._plan.check_one_size(slots)
-        return Layout(length, slots, self._window, self._mix_block)
+        return Layout(length, slots, self._window, self._mix_block, self._plan.runs(world_size))
 
     def _start_pass(self, position: Position, ranks: Ranks) -> tuple[Pass, int]:
         """And its number of steps."""

@@ -65,13 +65,15 @@ class Epoch:
         at_once = math.ceil(CLIPS_PLANNED_AT_ONCE / batch_size)
         for first in range(0, len(starts), at_once):
             block = starts[first : first + at_once]
-            yield from self.steps_at(block, np.add.outer(block, own_slots))
+            yield from self.steps_at(block, self.order.layout.dealt(np.add.outer(block, own_slots)))
 
     def steps_at(self, starts: Sequence[int], positions: Ints) -> Iterator[Step]:
         """`positions` has a row for each step. Those past the end are filler."""
         flat, length = positions.reshape(-1), self.order.layout.length
-        # Filler repeats the last clip, whose frames are being decoded anyway.
-        clips = self._clips(flat.clip(max=length - 1), (flat >= length).tolist())
+        # Filler repeats the last clip, whose frames are being decoded anyway. In runs that is
+        # another rank's, and the first is cheapest: it begins with a key frame.
+        filler = 0 if self.order.layout.runs else length - 1
+        clips = self._clips(np.where(flat < length, flat, filler), (flat >= length).tolist())
         size = positions.shape[1]
         for n, start in enumerate(starts):
             yield Step(self, start, positions[n], clips[n * size : (n + 1) * size])

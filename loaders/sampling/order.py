@@ -26,6 +26,19 @@ class Layout:
     """0 for a global shuffle."""
     mix_block: int = MIX_BLOCK
     """How many positions of a mix are shuffled together."""
+    runs: int = 0
+    """In order: into how many runs of clips the epoch is cut, one for each rank. 0 for none."""
+
+    def dealt(self, positions: Ints) -> Ints:
+        """Positions in the stored order, such that each rank's follow on from step to step."""
+        if not self.runs:
+            return positions
+        batch_size = self.slots // self.runs
+        whole_steps, rest = divmod(self.length, self.slots)
+        step, slot = np.divmod(positions, self.slots)
+        run, place = np.divmod(slot, batch_size)
+        run_start = run * whole_steps * batch_size + np.minimum(rest, run * batch_size)
+        return np.where(positions < self.length, run_start + step * batch_size + place, positions)
 
 
 def cycle_keys(epoch_key: Keys, dataset: int, cycles: int | Ints) -> Keys:

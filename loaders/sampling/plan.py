@@ -8,6 +8,8 @@ from loaders.sampling.epoch import Epoch
 from loaders.sampling.order import Layout, Order
 from loaders.sampling.sampler import SAMPLERS
 from loaders.sampling.settings import Mix, parse_clip_settings, parse_fields, parse_mix
+from shardify.codecs import CODECS
+from shardify.codecs.stream import StreamCodec
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
 from shardify.common.settings import whole_number
@@ -33,6 +35,9 @@ class Plan:
             for dataset, own in zip(self.datasets, settings, strict=True)
         ]
         self.sizes = {scene.info.size for scene in self.scenes()}
+        groups = {id(scene.group): scene.group for scene in self.scenes()}.values()
+        codecs = {column.codec for group in groups for column in group.columns}
+        self.has_video = any(issubclass(CODECS.find(name), StreamCodec) for name in codecs)
 
     def scenes(self) -> Iterator[StoredScene]:
         """All that take part."""
@@ -41,6 +46,10 @@ class Plan:
     @property
     def default_shuffle_window(self) -> int:
         return HUB_SHUFFLE_WINDOW * any(dataset.store.is_hub for dataset in self.datasets)
+
+    def runs(self, world_size: int) -> int:
+        """Video is cheap only frame after frame, so in order each rank gets a run of it."""
+        return world_size if self.has_video and not self.settings.shuffle else 0
 
     def epoch_length(self, batch_size: int, world_size: int, steps: int | None = None) -> int:
         """In clips."""

@@ -21,6 +21,7 @@ def save_state(identity: Mapping[str, Any], position: Position, layout: Layout) 
         "length": layout.length,
         "slots": layout.slots,
         "shuffle_window": layout.shuffle_window,
+        **({"runs": layout.runs} if layout.runs else {}),
     }
 
 
@@ -45,6 +46,7 @@ def load_state(identity: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[P
         int(state["slots"]),
         int(state["shuffle_window"]),
         MIX_BLOCK_OF_VERSION[state["version"]],
+        int(state.get("runs", 0)),
     )
     consumed = int(state["consumed"])
     return Position(int(state["epoch"]), consumed, layout if consumed else None), layout

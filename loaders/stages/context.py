@@ -7,6 +7,7 @@ from loaders.augment.recipe import Recipe
 from loaders.sampling.settings import ClipSettings
 from loaders.stages.buffers import BufferPool
 from loaders.stages.fetch import Fetcher
+from loaders.stages.playback import Playbacks
 from loaders.stages.stats import Meter
 from loaders.stages.threads import Threads
 from loaders.stages.transfer import Transfer
@@ -40,3 +41,4 @@ class Context:
     fetcher: Fetcher
     transfer: Transfer
     workers: Threads
+    playbacks: Playbacks

@@ -1,7 +1,7 @@
 """Third stage: members' bytes into their slots of a stack, in our convention."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import cast
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from loaders.augment.rows import Allocate, torch_dtype, upload_exact
 from loaders.stages.context import Setup
 from loaders.stages.fetch import Reads
+from loaders.stages.playback import Turn, Turns
 from loaders.stages.request import Member, Stack
 from loaders.stages.running_sum import sum_rows
 from loaders.stages.transfer import Transfer
@@ -62,11 +63,17 @@ class DecodedStack:
             setup.schema.kinds[name].blank(self._finished_room(name, slot))
 
     def decode(
-        self, members: Iterable[Member], reads: Reads
+        self, members: Sequence[Member], reads: Reads, turns: Turns
     ) -> list[tuple[Member, DamagedDataError]]:
         """Fill their slots, and return the members that are damaged."""
-        damaged, reading, start = [], 0.0, time.perf_counter()
-        for member in members:
+        damaged = [
+            fault
+            for member in members
+            if member.pieces
+            for fault in self._play(member, turns.pop((member.dataset, member.span)))
+        ]
+        reading, start = 0.0, time.perf_counter()
+        for member in (member for member in members if not member.pieces):
             try:
                 with naming_sample(member.scene.key(member.frame)):
                     asked = time.perf_counter()
@@ -98,6 +105,15 @@ class DecodedStack:
         for name, slot in self._finished_early:
             maps[name][slot : slot + 1] = uploaded[f"{name}.{slot}"]
         return maps
+
+    def _play(self, member: Member, turn: Turn) -> list[tuple[Member, DamagedDataError]]:
+        """Each frame that is lost comes as a member of its own."""
+        slots = member.slots
+        rooms = {position: self._finished_room(member.field, slots[position]) for position in slots}
+        return [
+            (member._replace(slots={position: slots[position]}), error)
+            for position, error in turn.decode_into(rooms).items()
+        ]
 
     def _decode(self, member: Member, data: memoryview) -> None:
         name, slots = member.field, member.slots

@@ -36,20 +36,28 @@ OPTIONAL_STAGES: tuple[type[OptionalStage], ...] = (TrackStage, CaptionStage)
 class Fetching:
     """A batch whose reads have been started."""
 
-    def __init__(self, context: Context, step: Step) -> None:
+    def __init__(self, context: Context, step: Step, *, in_turn: bool = True) -> None:
         self._setup = setup = context.setup
         self._step, self._shots = step, shots_of(step)
         forms = choose_forms(self._shots, context, lambda: self.draws.geometry)
         self.request: Request = make_request(step, self._shots, forms, setup.schema.map_fields)
         self.reads: dict[Stack, Reads] = {
-            stack: context.fetcher.start(stack.members) for stack in self.request.stacks
+            stack: context.fetcher.start(key for key, m in stack.members.items() if not m.pieces)
+            for stack in self.request.stacks
         }
         """Apart, since stacks of two forms may each take the same member."""
+        self.turns = context.playbacks.turns(self.request, in_turn=in_turn)
         self.optional = [
             stage(context, self.request.shots)
             for stage in OPTIONAL_STAGES
             if stage.stored_field in setup.settings.stored_fields
         ]
+
+    def all_reads(self) -> Reads:
+        played = [turn.first_reads for turns in self.turns.values() for turn in turns.values()]
+        return {
+            key: read for reads in (*self.reads.values(), *played) for key, read in reads.items()
+        }
 
     @lazy
     def labels(self) -> Labels:
@@ -115,8 +123,10 @@ class Job(ABC):
         return tasks_of_slot
 
     def _decode(self, stack: Stack, members: list[Member], decoded: DecodedStack) -> None:
-        for member, error in decoded.decode(members, self._fetching.reads[stack]):
-            self.damaged |= dict.fromkeys(self.request.clips_that_need(stack, member), error)
+        reads, turns = self._fetching.reads[stack], self._fetching.turns[stack]
+        for member, error in decoded.decode(members, reads, turns):
+            for clip in self.request.clips_that_need(stack, member):
+                self.damaged.setdefault(clip, error)
 
     def _load(self, stage: OptionalStage, shot: int) -> None:
         start = time.perf_counter()

@@ -22,6 +22,7 @@ from loaders.stages.budget import Budget
 from loaders.stages.context import Context, Setup
 from loaders.stages.fetch import Fetcher, Reads
 from loaders.stages.job import Fetching, Job, start_job
+from loaders.stages.playback import Playbacks
 from loaders.stages.threads import Threads
 from loaders.stages.transfer import make_transfer
 from shardify.common.errors import DamagedDataError, SettingError
@@ -61,7 +62,8 @@ class Pass:
         started = self._inherited.reads if self._inherited else {}
         fetcher = Fetcher(self._readers, setup.buffers, setup.caches, setup.meter, started)
         transfer = make_transfer(device, setup.buffers)
-        self._context = Context(setup, fetcher, transfer, self._workers)
+        playbacks = Playbacks(fetcher, setup.decoders, setup.meter, budget.workers)
+        self._context = Context(setup, fetcher, transfer, self._workers, playbacks)
         self._room = threading.Semaphore(budget.decoded)
         self._jobs: queue.SimpleQueue[Job | BaseException] = queue.SimpleQueue()
         self._next_reads: Reads = {}
@@ -92,7 +94,7 @@ class Pass:
                 raise DamagedDataError(f"{first} So are {attempt} clips tried in its place.")
             with torch.inference_mode(False):  # the workers write to its tensors
                 step = self._with_substitutes(job, attempt)
-                job = start_job(self._context, Fetching(self._context, step))
+                job = start_job(self._context, Fetching(self._context, step, in_turn=False))
             self._wait(job)
         self._room.release()
         return job.hand_over()
@@ -132,6 +134,7 @@ class Pass:
             threads.abandon()
         for threads in (self._feeder, self._workers):
             threads.join(deadline)
+        self._context.playbacks.close()
 
     def _hand_down(self) -> HeadStart | None:
         if self._finished and not self._closed and self._process == os.getpid():
@@ -159,8 +162,7 @@ class Pass:
             fetching = (Fetching(self._context, _when_ready(*item)) for item in indexed)
             for number, batch in enumerate(_ahead(fetching, ahead)):
                 if number >= count:
-                    for reads in batch.reads.values():
-                        self._next_reads |= reads
+                    self._next_reads |= batch.all_reads()
                     continue
                 self._room.acquire()
                 if self._closed:

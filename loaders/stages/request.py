@@ -8,7 +8,7 @@ from loaders.sampling.epoch import Step
 from shardify.common.arrays import Size
 from shardify.format import Dataset, StoredScene
 from shardify.format.decoder import Decoder
-from shardify.format.index import Span
+from shardify.format.index import Span, StoredPieces
 
 
 class Shot(NamedTuple):
@@ -27,6 +27,7 @@ class Member(NamedTuple):
     span: Span
     slots: dict[int, int]
     """By position in the member: the slot of the stack that the frame is decoded into."""
+    pieces: StoredPieces | None
 
 
 class Form(NamedTuple):
@@ -105,5 +106,6 @@ def _find_members(stack: Stack, fields: Sequence[str]) -> None:
             elif shared := stack.members.get((dataset, place.span)):
                 shared.slots[place.position] = slot
             else:
-                member = Member(dataset, scene, frame, name, place.span, {place.position: slot})
+                slots = {place.position: slot}
+                member = Member(dataset, scene, frame, name, place.span, slots, place.pieces)
                 stack.members[dataset, place.span] = member

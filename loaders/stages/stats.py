@@ -24,6 +24,7 @@ class Stats(TypedDict):
     requests: int
     bytes_read: int
     bytes_from_cache: int
+    packets: int
 
 
 class Meter:

@@ -58,7 +58,7 @@ class TrackStage(OptionalStage):
 
         def decoded(column: str) -> list[Array]:
             decoder, arrays = self.context.setup.decoders.get(scene, column), []
-            for span, position in self._places[shot][column]:
+            for span, position, _ in self._places[shot][column]:
                 if span not in fetched:
                     fetched[span] = reads[dataset, span].take(span)
                 arrays += decoder.as_stored(fetched[span], [position])

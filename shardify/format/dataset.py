@@ -181,8 +181,11 @@ class naming_sample:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         is_damage = error and isinstance(error, DamagedDataError | ValueError)
         if is_damage and not isinstance(error, SettingError):
-            cause = str(error).rstrip(".")
-            raise DamagedDataError(f"Sample {self._key} is damaged: {cause}. {MEND}") from None
+            raise damaged_sample(self._key, error) from None
+
+
+def damaged_sample(key: str, cause: object) -> DamagedDataError:
+    return DamagedDataError(f"Sample {key} is damaged: {str(cause).rstrip('.')}. {MEND}")
 
 
 @contextmanager

@@ -41,9 +41,12 @@ class Decoder:
         if len(rooms) == 1 and self._in_two_steps(data, *rooms.values()):
             return
         for stored, room in zip(self.codec.decode(data, rooms), rooms.values(), strict=True):
-            if stored.shape != room.shape:
-                raise ValueError(f"{self.column.name} is {stored.shape}, not {room.shape}")
-            self.to_convention(stored, room)
+            self.fill(stored, room)
+
+    def fill(self, stored: Array, room: Array) -> None:
+        if stored.shape != room.shape:
+            raise ValueError(f"{self.column.name} is {stored.shape}, not {room.shape}")
+        self.to_convention(stored, room)
 
     def to_convention(self, stored: Array, room: Array) -> None:
         self.kind.to_convention(stored, room)

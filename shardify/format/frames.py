@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from shardify.codecs.stream import StreamCodec
 from shardify.common.arrays import Array, Ints
 from shardify.common.errors import SettingError
 from shardify.common.settings import one_of, parse_names
 from shardify.format.cameras import image_from_original, read_cameras
 from shardify.format.dataset import Dataset, StoredScene, naming_sample
 from shardify.format.decoder import Decoder, Decoders
+from shardify.format.pieces import read_frame
 from shardify.format.schema import Schema, presence_key
 from shardify.kinds import MapKind
 from shardify.storage import Location
@@ -118,7 +120,12 @@ class Frames:
         decoder = self._decoders.get(scene, name)
         out = self._empty(decoder.shape(scene), self.schema.dtype(name))
         with naming_sample(scene.key(frame)):
-            if place := self.dataset.locate(scene, frame, name):
+            place = self.dataset.locate(scene, frame, name)
+            if place and place.pieces:
+                codec = cast(StreamCodec, decoder.codec)
+                stored = read_frame(self.dataset, codec, place.pieces, place.position, member)
+                decoder.fill(stored, out)
+            elif place:
                 data = self.dataset.read([place.span])[0] if member is None else member
                 decoder.decode_into(data, {place.position: out})
             else:

@@ -1,6 +1,6 @@
 """A group's `.idx`: where each member's bytes lie, and the cameras and values, ready to use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -9,9 +9,20 @@ from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest as checksum
 
 from shardify.common.arrays import Array, Flags, Ints
+from shardify.common.lazy import lazy
 from shardify.format.notes import SceneNotes
 
-__all__ = ["Index", "IndexFile", "Members", "PackedArray", "Place", "Span", "checksum"]
+__all__ = [
+    "Index",
+    "IndexFile",
+    "Members",
+    "PackedArray",
+    "PieceTables",
+    "Place",
+    "Span",
+    "StoredPieces",
+    "checksum",
+]
 
 
 class Span(NamedTuple):
@@ -23,12 +34,43 @@ class Span(NamedTuple):
     checksum: int
 
 
+class StoredPieces:
+    """The pieces of one member, each of which can be read and checked alone. 0 is its head."""
+
+    def __init__(self, path: str, spans: Array, needs: Array) -> None:
+        self._path, self._spans = path, spans
+        self.needs = needs
+        """For each of its frames, the first and the last of the other pieces that it needs."""
+
+    @lazy
+    def sizes(self) -> list[int]:
+        return list(self._spans[:, 1].tolist())
+
+    def span(self, number: int) -> Span:
+        if number >= len(self._spans):
+            raise ValueError("its member has more pieces than the index says")
+        return Span(self._path, *self._spans[number].tolist())
+
+    def needed(self, positions: Iterable[int], ahead: int = 0) -> list[int]:
+        """In order, and then up to `ahead` more."""
+        wanted = np.zeros(len(self._spans), bool)
+        for first, last in self.needs[list(positions)].tolist():
+            wanted[first : last + 1 + ahead] = True
+        return [0, *np.flatnonzero(wanted).tolist()]
+
+    def within(self, member: memoryview, number: int) -> memoryview:
+        piece = self.span(number)
+        return member[piece.offset - int(self._spans[0, 0]) :][: piece.size]
+
+
 class Place(NamedTuple):
     """Where one frame of one column lies."""
 
     span: Span
     position: int
     """Among the frames that share the member."""
+    pieces: StoredPieces | None = None
+    """If the member need not be read whole."""
 
 
 class PackedArray(msgspec.Struct):
@@ -45,6 +87,15 @@ class PackedArray(msgspec.Struct):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
+class PieceTables(msgspec.Struct):
+    spans: PackedArray
+    """(P, 3): offset, size and checksum of all the members' pieces."""
+    firsts: PackedArray
+    """(M + 1,): where each member's pieces begin in `spans`, and where the last one's end."""
+    needs: PackedArray
+    """(rows, 2): the first and the last piece that a frame needs, counted within its member."""
+
+
 class Members(msgspec.Struct, omit_defaults=True):
     """The M members of one column."""
 
@@ -52,6 +103,7 @@ class Members(msgspec.Struct, omit_defaults=True):
     """(M, 3): offset, size and checksum."""
     runs: PackedArray | None = None
     """(M, 2): first row and number of rows. Without it, member i holds row i alone."""
+    pieces: PieceTables | None = None
 
 
 class IndexFile(msgspec.Struct):
@@ -89,6 +141,11 @@ class Index:
             for name, members in file.members.items()
             if members.runs
         }
+        self._pieces = {
+            name: (tables.spans.array(), tables.firsts.array(), tables.needs.array())
+            for name, members in file.members.items()
+            if (tables := members.pieces)
+        }
 
     def locate(self, column: str, row: int) -> Place | None:
         """None if that frame lacks the column."""
@@ -102,7 +159,13 @@ class Index:
             if not first_row <= row < first_row + lengths[member]:
                 return None
         path = self._shard_paths[self.shard[first_row]]
-        return Place(Span(path, *self._spans[column][member].tolist()), row - first_row)
+        span, pieces = Span(path, *self._spans[column][member].tolist()), None
+        if column in self._pieces:
+            spans, firsts, needs = self._pieces[column]
+            if len(own := spans[firsts[member] : firsts[member + 1]]):
+                rows = slice(first_row, first_row + self.run_length(column, first_row))
+                pieces = StoredPieces(path, own, needs[rows])
+        return Place(span, row - first_row, pieces)
 
     def run_length(self, column: str, first_row: int) -> int:
         """How many frames share the member that starts at this row."""

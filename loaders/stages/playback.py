@@ -1,0 +1,187 @@
+"""Members that are read piece by piece. In an ordered pass, their decoders outlast the batch."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+from loaders.sampling.order import Order
+from loaders.stages.fetch import Fetcher, Reads
+from loaders.stages.request import Member, Request, Stack
+from loaders.stages.stats import Meter
+from shardify.codecs.stream import CarryOn, Pending, Reader, StreamCodec
+from shardify.common.arrays import Array
+from shardify.common.errors import DamagedDataError
+from shardify.format import Dataset
+from shardify.format.dataset import damaged_sample
+from shardify.format.decoder import Decoder, Decoders
+from shardify.format.index import Span, StoredPieces
+from shardify.format.pieces import WINDOW_BYTES, Take, Window
+
+MAX_THREADS = 8
+MAX_IDLE_BATCHES = 8
+
+Outcome = tuple[int, Pending | DamagedDataError]
+"""For one position of a member."""
+
+
+class Turn:
+    """What one batch wants of one member. Its first reads start now."""
+
+    def __init__(self, playback: "Playback", member: Member, fetcher: Fetcher) -> None:
+        self._playback, self._member = playback, member
+        self.positions = sorted(member.slots)
+        self.outcomes: list[Outcome] | None = None
+        carry_on = playback.carry_on
+        needed = playback.pieces.needed(self.positions, carry_on.pieces_ahead if carry_on else 0)
+        # As many bytes as the decoded frames, which is what the budget allows a batch to fetch.
+        height, width = member.scene.size_of(member.field)
+        size = max(WINDOW_BYTES, 3 * height * width * len(self.positions))
+        reads = _Reads(fetcher, member.dataset)
+        self.window = Window(playback.pieces, needed, reads.start, size)
+        self.window.start_from(playback.add(self, needed[-1]))
+        self.first_reads = reads.latest
+
+    def key(self, position: int) -> str:
+        first_position = next(iter(self._member.slots))
+        return self._member.scene.key(self._member.frame - first_position + position)
+
+    def decode_into(self, rooms: Mapping[int, Array]) -> dict[int, DamagedDataError]:
+        """Returns the errors of the frames that are lost, by position."""
+        lost, playback = {}, self._playback
+        for position, outcome in playback.play(self):
+            if isinstance(outcome, DamagedDataError):
+                lost[position] = outcome
+                continue
+            start = time.perf_counter()
+            try:
+                playback.decoder.fill(outcome(), rooms[position])
+            except ValueError as error:
+                lost[position] = damaged_sample(self.key(position), error)
+            playback.meter.add_since("decoding_seconds", start)
+        return lost
+
+
+Turns = dict[tuple[Dataset, Span], Turn]
+
+
+class Playback:
+    """One member's reader, and the turns that wait for it."""
+
+    def __init__(
+        self, pieces: StoredPieces, decoder: Decoder, carry_on: CarryOn | None, meter: Meter
+    ) -> None:
+        self.pieces, self.decoder, self.carry_on, self.meter = pieces, decoder, carry_on, meter
+        self._lock = threading.Lock()
+        self._waiting: deque[Turn] = deque()
+        self._next_to_fetch = 0
+        self._reader: Reader | None = None
+        self._latest_window: Window | None = None
+
+    def add(self, turn: Turn, last_piece: int) -> int:
+        """Returns the first piece that no earlier turn fetches."""
+        if self.carry_on:
+            self._waiting.append(turn)
+        first, self._next_to_fetch = self._next_to_fetch, last_piece + 1
+        return first
+
+    def play(self, turn: Turn) -> Iterable[Outcome]:
+        if not self.carry_on:
+            return self._outcomes(turn)
+        # Whoever comes first serves the earlier turns too, so no thread waits for a task to start.
+        with self._lock:
+            while turn.outcomes is None:
+                earliest = self._waiting[0]
+                earliest.outcomes = list(self._outcomes(earliest))
+                self._waiting.popleft()
+        outcomes, turn.outcomes = turn.outcomes, []
+        return outcomes
+
+    def _outcomes(self, turn: Turn) -> Iterator[Outcome]:
+        if self._latest_window and self._latest_window is not turn.window:
+            turn.window.take_over(self._latest_window)
+        self._latest_window = turn.window
+        left = deque(turn.positions)
+        while left:
+            try:
+                for finish in self._read(list(left), turn.window):
+                    yield left.popleft(), finish
+            except (DamagedDataError, ValueError) as error:
+                # The frames after it are lost too, up to the next that has a fresh start.
+                first_piece = self.pieces.needs[left[0], 0]
+                while left and self.pieces.needs[left[0], 0] == first_piece:
+                    yield left[0], damaged_sample(turn.key(left.popleft()), error)
+
+    def _read(self, positions: list[int], window: Window) -> Iterator[Pending]:
+        def supply(number: int) -> memoryview:
+            asked = time.perf_counter()
+            data = window(number)
+            waited = time.perf_counter() - asked
+            self.meter.add(reading_seconds=waited, decoding_seconds=-waited, packets=bool(number))
+            return data
+
+        start = time.perf_counter()
+        if self._reader is None:
+            assert isinstance(self.decoder.codec, StreamCodec)
+            self._reader = self.decoder.codec.open(supply(0), self.carry_on)
+        for finish in self._reader.read(positions, supply):
+            self.meter.add_since("decoding_seconds", start)
+            yield finish
+            start = time.perf_counter()
+
+
+class Playbacks:
+    """Those of one pass. Only its feeder uses this, batch after batch."""
+
+    def __init__(self, fetcher: Fetcher, decoders: Decoders, meter: Meter, workers: int) -> None:
+        self._fetcher, self._decoders, self._meter = fetcher, decoders, meter
+        self._threads = min(workers, MAX_THREADS)
+        self._open: dict[tuple[Dataset, Span], tuple[Playback, int]] = {}
+        """Each with the number of the last batch that used it."""
+        self._batches = 0
+
+    def turns(self, request: Request, *, in_turn: bool) -> dict[Stack, Turns]:
+        """A batch that is not `in_turn`, since it is made again, leaves the others alone."""
+        order = request.step.epoch.order
+        carry_on = self._carry_on(order) if in_turn and not order.shuffled else None
+        turns: dict[Stack, Turns] = {stack: {} for stack in request.stacks}
+        for stack in request.stacks:
+            for key, member in stack.members.items():
+                if member.pieces:
+                    playback = self._playback(member, member.pieces, carry_on)
+                    turns[stack][key] = Turn(playback, member, self._fetcher)
+        if carry_on:
+            # Resumed on other ranks, a rank's batches come from several runs in turn.
+            oldest = self._batches - min(order.layout.runs, MAX_IDLE_BATCHES)
+            self._open = {key: used for key, used in self._open.items() if used[1] > oldest}
+            self._batches += 1
+        return turns
+
+    def close(self) -> None:
+        """Frees the decoders."""
+        self._open = {}
+
+    def _playback(self, member: Member, pieces: StoredPieces, carry_on: CarryOn | None) -> Playback:
+        key, decoder = (member.dataset, member.span), self._decoders.get(member.scene, member.field)
+        if not carry_on:
+            return Playback(pieces, decoder, None, self._meter)
+        known = self._open.get(key)
+        playback = known[0] if known else Playback(pieces, decoder, carry_on, self._meter)
+        self._open[key] = playback, self._batches
+        return playback
+
+    def _carry_on(self, order: Order) -> CarryOn:
+        overlapping = [sampler.settings for sampler in order.samplers if sampler.overlap]
+        spans = [(own.clip_length - 1) * own.clip_stride[1] + 1 for own in overlapping]
+        return CarryOn(self._threads, max(spans, default=0))
+
+
+class _Reads:
+    def __init__(self, fetcher: Fetcher, dataset: Dataset) -> None:
+        self._fetcher, self._dataset = fetcher, dataset
+        self.latest: Reads = {}
+
+    def start(self, spans: list[Span]) -> list[Take]:
+        self.latest = self._fetcher.start((self._dataset, span) for span in spans)
+        return [partial(self.latest[self._dataset, span].take, span) for span in spans]

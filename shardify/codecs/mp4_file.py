@@ -1,0 +1,213 @@
+"""The one layout of mp4 that kept video has: a head that says everything, then the packets.
+
+FFmpeg's muxer cannot put the head first in memory, and its bytes change with its version. Its
+demuxer needs the whole file, and decodes a frame just to open it.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shardify.codecs.video_pixels import Orientation
+from shardify.common.arrays import Flags, Ints
+from shardify.common.limits import MAX_FRAMES, check_frame_size
+
+MAX_BYTES = 2**31
+_SAMPLE_ENTRIES = {
+    b"avc1": ("h264", False),
+    b"avc3": ("h264", True),
+    b"hvc1": ("hevc", False),
+    b"hev1": ("hevc", True),
+}
+_CONFIG_BOXES = {"h264": b"avcC", "hevc": b"hvcC"}
+_FOLDERS = (b"moov", b"trak", b"edts", b"mdia", b"minf", b"stbl")
+_ONE = 1 << 16
+_NOT_DEPENDED_ON = 2 << 2
+
+
+class Track(NamedTuple):
+    """All that sets up a decoder."""
+
+    codec: str
+    config: bytes
+    """FFmpeg's `extradata`."""
+    in_band: bool
+    """Whether the packets may bring parameter sets that `config` lacks."""
+    height: int
+    width: int
+    colour: tuple[int, int, int]
+    """H.273's numbers for the primaries, the transfer and the matrix."""
+    full_range: bool
+    orientation: Orientation
+    rate: Fraction
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """The arrays have an item for each packet, in decoding order."""
+
+    track: Track
+    sizes: Ints
+    ranks: Ints
+    """Its place in display order, among all the packets."""
+    shown: Flags
+    keys: Flags
+    """Whether decoding may begin with it."""
+    disposable: Flags
+    """Whether no other picture is predicted from it."""
+
+
+def encode_head(head: Head) -> bytes:
+    """Everything before the first packet."""
+    if (payload := int(head.sizes.sum())) >= MAX_BYTES:
+        raise ValueError(f"its key frames are {payload:,} bytes apart; the limit is {MAX_BYTES:,}")
+    start = _box(b"ftyp", b"isom", _words(0), b"isomiso2mp41")
+    end = _words(8 + payload) + b"mdat"
+    first_packet = len(start) + len(_movie(head, 0)) + len(end)
+    return start + _movie(head, first_packet) + end
+
+
+def _movie(head: Head, first_packet: int) -> bytes:
+    track, count = head.track, len(head.sizes)
+    scale, tick = track.rate.numerator, track.rate.denominator
+    delay = int((np.arange(count) - head.ranks).max())  # so that none is shown before it is decoded
+    duration = int(head.shown.sum()) * tick
+    shown_by_rank = head.shown[head.ranks.argsort()]
+    stretches = np.flatnonzero(np.diff(shown_by_rank, prepend=False, append=False)).reshape(-1, 2)
+    edits = [((end - first) * tick, (first + delay) * tick, _ONE) for first, end in stretches]
+    offsets = (head.ranks + delay - np.arange(count)) * tick
+    samples = _box(
+        b"stbl",
+        _box(b"stsd", _words(0, 1), _sample_entry(track)),
+        _table(b"stts", [(count, tick)]),
+        _table(b"ctts", np.stack([np.ones_like(offsets), offsets], axis=1)),
+        _table(b"stss", np.flatnonzero(head.keys) + 1),
+        _box(b"sdtp", _words(0), (head.disposable * _NOT_DEPENDED_ON).astype(np.uint8).tobytes()),
+        _table(b"stsc", [(1, count, 1)]),
+        _box(b"stsz", _words(0, 0, count), head.sizes.astype(">u4").tobytes()),
+        _table(b"stco", [first_packet]),
+    )
+    in_this_file = _box(b"dinf", _box(b"dref", _words(0, 1), _box(b"url ", _words(1))))
+    media = _box(
+        b"mdia",
+        _box(b"mdhd", _words(0, 0, 0, scale, count * tick), b"\x55\xc4\0\0"),  # no language
+        _box(b"hdlr", _words(0, 0), b"vide", bytes(13)),
+        _box(b"minf", _box(b"vmhd", _words(1, 0, 0)), in_this_file, samples),
+    )
+    track_header = _box(
+        b"tkhd",
+        _words(3, 0, 0, 1, 0, duration, 0, 0, 0, 0),
+        _matrix(track.orientation),
+        struct.pack(">2I", track.width * _ONE, track.height * _ONE),
+    )
+    movie_header = _box(
+        b"mvhd",
+        _words(0, 0, 0, scale, duration, _ONE, 1 << 24, 0, 0),
+        _matrix(Orientation()),
+        _words(0, 0, 0, 0, 0, 0, 2),
+    )
+    edit_list = _box(b"edts", _table(b"elst", edits))
+    return _box(b"moov", movie_header, _box(b"trak", track_header, edit_list, media))
+
+
+def _sample_entry(track: Track) -> bytes:
+    return _box(
+        next(n for n, kind in _SAMPLE_ENTRIES.items() if kind == (track.codec, track.in_band)),
+        struct.pack(">6xH16x2H", 1, track.width, track.height),
+        struct.pack(">2I4xH32xHh", 72 * _ONE, 72 * _ONE, 1, 24, -1),  # what every mp4 has here
+        _box(_CONFIG_BOXES[track.codec], track.config),
+        _box(b"colr", b"nclx", struct.pack(">3HB", *track.colour, track.full_range << 7)),
+    )
+
+
+def _matrix(orientation: Orientation) -> bytes:
+    a, b, c, d = (_ONE * value for value in orientation.matrix)
+    return _words(a, b, 0, c, d, 0, 0, 0, 1 << 30)
+
+
+def _box(name: bytes, *contents: bytes) -> bytes:
+    return b"".join([_words(8 + sum(map(len, contents))), name, *contents])
+
+
+def _table(name: bytes, rows: ArrayLike) -> bytes:
+    table = np.asarray(rows, ">u4")
+    return _box(name, _words(0, len(table)), table.tobytes())
+
+
+def _words(*values: int) -> bytes:
+    return b"".join(value.to_bytes(4, "big", signed=value < 0) for value in values)
+
+
+def decode_head(data: memoryview) -> tuple[Head, int]:
+    """And its size. `data` need not go on beyond it."""
+    try:
+        boxes = dict(_boxes(data))
+        head = _head(boxes)
+        (size,) = struct.unpack_from(">I", boxes[b"stco"], 8)
+    except (KeyError, IndexError, ZeroDivisionError, struct.error, ValueError) as error:
+        raise ValueError(f"its mp4 head is not as shardify writes it ({error!r})") from None
+    if data[size - 8 : size] != _words(8 + int(head.sizes.sum())) + b"mdat":
+        raise ValueError("its mp4 head disagrees with the packets that follow it")
+    return head, size
+
+
+def _boxes(data: memoryview, depth: int = 0) -> Iterator[tuple[bytes, memoryview]]:
+    while data:
+        size, name = struct.unpack_from(">I4s", data)
+        if name == b"mdat":
+            return
+        if not 8 <= size <= len(data) or depth > len(_FOLDERS):
+            raise ValueError(f"the box {name!r} does not fit")
+        if name in _FOLDERS:
+            yield from _boxes(data[8:size], depth + 1)
+        else:
+            yield name, data[8:size]
+        data = data[size:]
+
+
+def _head(boxes: dict[bytes, memoryview]) -> Head:
+    def table(name: bytes, columns: int = 1) -> Ints:
+        return np.frombuffer(boxes[name][8:], ">u4").reshape(-1, columns).T.astype(np.int64)
+
+    ((count,), (tick,)), sizes = table(b"stts", 2), table(b"stsz")[0, 1:]
+    disposable = np.frombuffer(boxes[b"sdtp"][4:], np.uint8) == _NOT_DEPENDED_ON
+    offsets = table(b"ctts", 2)[1]
+    if not (tick and 0 < count == len(sizes) == len(offsets) == len(disposable) <= 2 * MAX_FRAMES):
+        raise ValueError("its tables differ in length")
+    times = np.arange(count) + offsets // tick
+    ranks = times - times.min()
+    if (np.sort(ranks) != np.arange(count)).any() or not 0 < sizes.min() <= sizes.sum() < MAX_BYTES:
+        raise ValueError("its packets' times or sizes are impossible")
+    keys, shown_by_rank = np.zeros(count, bool), np.zeros(count, bool)
+    keys[table(b"stss")[0] - 1] = True
+    lengths, firsts, _ = table(b"elst", 3) // tick
+    for first, length in zip(firsts - times.min(), lengths, strict=True):
+        shown_by_rank[first : first + length] = True
+    if not keys[0] or not 0 < lengths.sum() == shown_by_rank.sum():
+        raise ValueError("it begins with no key frame, or its edits overlap")
+    return Head(_track(boxes, int(tick)), sizes, ranks, shown_by_rank[ranks], keys, disposable)
+
+
+def _track(boxes: dict[bytes, memoryview], tick: int) -> Track:
+    ((name, entry),) = _boxes(boxes[b"stsd"][8:])
+    codec, in_band = _SAMPLE_ENTRIES[name]
+    width, height = struct.unpack_from(">2H", entry, 24)
+    check_frame_size(height, width)
+    inner = dict(_boxes(entry[78:]))
+    *colour, range_flag = struct.unpack_from(">3HB", inner[b"colr"], 4)
+    return Track(
+        codec,
+        bytes(inner[_CONFIG_BOXES[codec]]),
+        in_band,
+        height,
+        width,
+        (colour[0], colour[1], colour[2]),
+        bool(range_flag),
+        Orientation.of_matrix(*struct.unpack_from(">2i4x2i", boxes[b"tkhd"], 40)),
+        Fraction(struct.unpack_from(">I", boxes[b"mdhd"], 12)[0], tick),
+    )

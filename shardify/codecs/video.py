@@ -1,0 +1,240 @@
+"""A video's own H.264 or HEVC packets, in an mp4. The pieces are its head and its packets."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardify.codecs.mp4_file import Head, Track, decode_head
+from shardify.codecs.stream import CarryOn, Pending, Pieces, Reader, StreamCodec, Supply
+from shardify.codecs.video_pixels import error_options, to_rgb
+from shardify.common.arrays import Array, Ints
+from shardify.common.errors import DamagedDataError
+from shardify.common.limits import MAX_PIXELS
+
+if TYPE_CHECKING:
+    from av.video import VideoFrame
+    from av.video.codeccontext import VideoCodecContext
+
+MAX_OVERLAP_PIXELS = 2**27
+"""Of the frames that a reader keeps for clips that overlap. Beyond it, they are decoded again."""
+
+_thread = threading.local()
+"""Holds its latest idle decoder: a new one costs a page fault for every 4 KB of its pictures."""
+
+
+class Video(StreamCodec):
+    name = "video"
+    suffix = "mp4"
+
+    def pieces(self, data: memoryview) -> Pieces:
+        head, size = decode_head(data)
+        bounds = np.cumsum([0, size, *head.sizes])
+        if bounds[-1] != len(data):
+            raise ValueError(f"its mp4 has {len(data):,} bytes, not {bounds[-1]:,}")
+        return Pieces(bounds, 1 + np.stack(_first_and_own_packets(head), axis=1))
+
+    def open(self, head: memoryview, carry_on: CarryOn | None = None) -> Reader:
+        return VideoReader(decode_head(head)[0], carry_on)
+
+
+def _first_and_own_packets(head: Head) -> tuple[Ints, Ints]:
+    """For each frame. One that is shown before its key frame needs the key frame before that."""
+    by_rank = head.ranks.argsort()
+    own = by_rank[head.shown[by_rank]]
+    keys = np.flatnonzero(head.keys)
+    latest = keys.searchsorted(own, "right") - 1
+    leads = head.ranks[own] < head.ranks[keys[latest]]
+    return keys[np.maximum(0, latest - leads)], own
+
+
+class VideoReader(Reader):
+    def __init__(self, head: Head, carry_on: CarryOn | None) -> None:
+        self._head, self._carry_on = head, carry_on
+        firsts, owns = _first_and_own_packets(head)
+        self._firsts, self._owns = firsts.tolist(), owns.tolist()
+        self._position_of = {packet: position for position, packet in enumerate(self._owns)}
+        affordable = MAX_OVERLAP_PIXELS // (head.track.height * head.track.width)
+        self._overlap = min(carry_on.overlap, affordable) if carry_on else 0
+
+        self._decoder: VideoCodecContext | None = None
+        self._began = self._next = 0
+        """The packet that the decoder was fed first, and the one that it needs next."""
+        self._latest = -1
+        """The position of the frame that it gave last."""
+        self._skipped: set[int] = set()
+        self._ready: dict[int, VideoFrame] = {}
+
+    def read(self, positions: Sequence[int], supply: Supply) -> Iterator[Pending]:
+        if not 0 <= positions[0] <= positions[-1] < len(self._owns):
+            raise ValueError(f"its mp4 has only {len(self._owns)} frames")
+        needed = {self._owns[position] for position in positions}
+        ends = self._ends_of_stretches(positions)
+        try:
+            with _decoding():
+                for position, end in zip(positions, ends, strict=True):
+                    if position not in self._ready and not self._will_give(position):
+                        self._begin(self._firsts[position])
+                    while position not in self._ready:
+                        self._forget_before(position - self._overlap)
+                        self._advance(position, needed, positions[-1], end, supply)
+                    yield partial(_finish, self._ready[position], self._head.track)
+        except Exception:
+            self._decoder = None
+            self._ready.clear()
+            raise
+        self._forget_before(positions[-1] + 1 - self._overlap)
+
+    def _ends_of_stretches(self, positions: Sequence[int]) -> list[int]:
+        """For each position, the packet before which the decoder's unbroken work will end."""
+        if self._carry_on:
+            return [len(self._head.sizes)] * len(positions)
+        stretches: list[list[int]] = []  # each has its end, and its number of positions
+        for position in positions:
+            if not stretches or self._firsts[position] > stretches[-1][0]:
+                stretches.append([0, 0])
+            end, count = stretches[-1]
+            stretches[-1] = [max(end, self._owns[position] + 1), count + 1]
+        return [end for end, count in stretches for _ in range(count)]
+
+    def _will_give(self, position: int) -> bool:
+        """Whether the decoder comes to that frame without a detour."""
+        return (
+            self._decoder is not None
+            and self._began <= self._firsts[position] <= self._next
+            and position > self._latest
+            and self._owns[position] not in self._skipped
+        )
+
+    def _begin(self, packet: int) -> None:
+        if self._decoder is None:
+            self._decoder = self._new_decoder()
+        self._decoder.flush_buffers()
+        self._began = self._next = packet
+        self._latest = -1
+        self._skipped.clear()
+        self._ready.clear()
+
+    def _advance(
+        self, position: int, needed: set[int], last: int, end: int, supply: Supply
+    ) -> None:
+        """One packet further towards the frame at `position`."""
+        if self._decoder is None or self._latest > position:
+            raise ValueError("its video lacks a frame, or has its frames in another order")
+        if self._next >= end:
+            self._drain()
+            return
+        packet, self._next = self._next, self._next + 1
+        if packet not in needed and self._can_skip(packet, last):
+            self._skipped.add(packet)
+            return
+        try:
+            data = supply(1 + packet)
+        except DamagedDataError:
+            if packet <= self._owns[position]:
+                raise
+            self._drain()  # the damage lies beyond what this frame needs
+        else:
+            self._feed(packet, data)
+
+    def _can_skip(self, packet: int, last: int) -> bool:
+        """A later request may want any frame after `last`, and those in its overlap."""
+        position = self._position_of.get(packet)
+        may_be_wanted = self._carry_on and position is not None and position > last - self._overlap
+        return bool(self._head.disposable[packet]) and not may_be_wanted
+
+    def _feed(self, packet: int, data: memoryview) -> None:
+        import av
+
+        assert self._decoder
+        if len(data) != self._head.sizes[packet]:
+            raise ValueError("its mp4 disagrees with the index")
+        padded = av.Packet(len(data))  # decoders read a little beyond the end
+        padded.update(data)  # type: ignore[arg-type]
+        padded.pts = packet
+        self._take(self._decoder.decode(padded))
+
+    def _drain(self) -> None:
+        decoder, self._decoder = self._decoder, None
+        assert decoder
+        self._take(decoder.decode(None))
+        if self._is_reusable:
+            _thread.idle = self._head.track, decoder
+
+    def _take(self, frames: list["VideoFrame"]) -> None:
+        for frame in frames:
+            position = self._position_of.get(-1 if frame.pts is None else frame.pts)
+            if position is None or self._firsts[position] < self._began:
+                continue  # hidden, or predicted from what lies before the key frame
+            if frame.is_corrupt:
+                raise ValueError("its video is corrupt")
+            if position < self._latest:
+                raise ValueError("its video's frames are not in the order of their times")
+            self._ready[position], self._latest = frame, position
+
+    def _forget_before(self, position: int) -> None:
+        for earlier in [p for p in self._ready if p < position]:
+            del self._ready[earlier]
+
+    @property
+    def _threads(self) -> int:
+        return self._carry_on.threads if self._carry_on else 1
+
+    @property
+    def _is_reusable(self) -> bool:
+        """A decoder remembers the parameter sets that came in packets."""
+        return self._threads == 1 and not self._head.track.in_band
+
+    def _new_decoder(self) -> "VideoCodecContext":
+        track = self._head.track
+        if self._is_reusable:
+            idle_track, idle = vars(_thread).pop("idle", (None, None))
+            if idle_track == track:
+                return idle  # type: ignore[no-any-return]
+        if self._threads > 1:
+            _with_threads.add(self)
+        return _make_decoder(track, self._threads)
+
+
+def _make_decoder(track: Track, threads: int) -> "VideoCodecContext":
+    import av
+
+    decoder: Any = av.CodecContext.create(track.codec, "r")
+    decoder.extradata, decoder.height, decoder.width = track.config, track.height, track.width
+    decoder.color_primaries, decoder.color_trc, decoder.colorspace = track.colour
+    decoder.color_range = 2 if track.full_range else 1
+    decoder.thread_type, decoder.thread_count = "FRAME", threads
+    # Unless it is strict, H.264's decoder guesses how far frames are reordered, and may drop one.
+    limits = {"strict": "strict", "max_pixels": str(2 * MAX_PIXELS)}
+    decoder.options = error_options(track.codec) | limits
+    return decoder  # type: ignore[no-any-return]
+
+
+def _finish(frame: "VideoFrame", track: Track) -> Array:
+    if (frame.height, frame.width) != (track.height, track.width):
+        raise ValueError(f"its video changes size, to {frame.width} x {frame.height}")
+    with _decoding():
+        return to_rgb(frame, track.orientation)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    import av
+
+    try:
+        yield
+    except MemoryError:
+        raise
+    except av.FFmpegError as error:
+        raise ValueError(f"its video is corrupt ({error.strerror})") from None
+
+
+_with_threads: "weakref.WeakSet[VideoReader]" = weakref.WeakSet()
+_left_by_fork: list[VideoReader] = []
+# Freeing a decoder waits for its threads, which a forked child does not have.
+os.register_at_fork(after_in_child=lambda: _left_by_fork.extend(_with_threads))

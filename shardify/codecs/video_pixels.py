@@ -1,0 +1,74 @@
+"""From a video's packets to upright RGB. Converting to PNG and reading kept video share this."""
+
+import threading
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from shardify.common.arrays import Array, Size
+
+if TYPE_CHECKING:
+    from av.video import VideoFrame
+
+_USABLE_MATRICES = {number: number for number in (0, 1, 2, 4, 5, 6, 7, 9)} | {10: 9}
+"""By H.273's numbers. The scaler refuses the others, which players treat as untagged."""
+_UNTAGGED = 2
+_thread = threading.local()
+
+
+class Orientation(NamedTuple):
+    """From a picture as it is coded to the picture as it is shown, in this order."""
+
+    transposed: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+    @classmethod
+    def of(cls, frame: "VideoFrame") -> "Orientation":
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(cast(bytes, matrix), np.int32)[:5].tolist()
+        return cls.of_matrix(a, b, c, d)
+
+    @classmethod
+    def of_matrix(cls, a: int, b: int, c: int, d: int) -> "Orientation":
+        """A point (x, y) is shown at (a x + c y, b x + d y)."""
+        if a * d == b * c:  # no picture could be shown so, and players ignore it
+            return cls()
+        transposed = abs(b) > abs(a)
+        across, down, slant = (c, b, (a, d)) if transposed else (a, d, (b, c))
+        if max(map(abs, slant)) > 0.01 * min(abs(across), abs(down)):
+            raise ValueError("its rotation tag is no multiple of 90 degrees; correct or remove it")
+        return cls(transposed, 1 if down > 0 else -1, 1 if across > 0 else -1)
+
+    @property
+    def matrix(self) -> tuple[int, int, int, int]:
+        if self.transposed:
+            return 0, self.row_step, self.column_step, 0
+        return self.column_step, 0, 0, self.row_step
+
+    def shown_size(self, height: int, width: int) -> Size:
+        return (width, height) if self.transposed else (height, width)
+
+    def applied(self, pixels: Array) -> Array:
+        turned = pixels.swapaxes(0, 1) if self.transposed else pixels
+        return turned[:: self.row_step, :: self.column_step]
+
+
+def error_options(codec: str) -> dict[str, str]:
+    """For a decoder that lets no damage pass, provided that each frame's `is_corrupt` is read."""
+    # The H.264 decoder marks the frames that it had to patch up. Told to stop at any error, it
+    # also stops at harmless ones, such as a trimmed file's references to what was cut off.
+    return {"err_detect": "crccheck" + "+explode" * (codec != "h264")}
+
+
+def to_rgb(frame: "VideoFrame", orientation: Orientation) -> Array:
+    """(H, W, 3) uint8, which need not be contiguous."""
+    from av.video.reformatter import VideoReformatter
+
+    if not hasattr(_thread, "scaler"):  # setting one up costs as much as using it
+        _thread.scaler = VideoReformatter()
+    frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
+    rgb = _thread.scaler.reformat(frame, format="rgb24", threads=1)
+    return orientation.applied(rgb.to_ndarray())

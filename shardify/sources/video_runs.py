@@ -1,0 +1,219 @@
+"""Cutting a video into runs of frames that decode alone, without decoding it."""
+
+import itertools
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from shardify.codecs.mp4_file import Head, Track, encode_head
+from shardify.codecs.video import VideoReader
+from shardify.codecs.video_pixels import Orientation, error_options
+from shardify.common.arrays import Size
+from shardify.sources.nal import Inspector, Traits
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.packet import Packet
+    from av.video import VideoFrame, VideoStream
+
+MEMBER_OVERHEAD = 1500
+"""About the bytes of an mp4's head and a tar's header."""
+BYTES_FOR_EACH_ADDED = 100
+"""A cut that adds bytes waits until it adds only 1%."""
+ENOUGH_FRAMES, ENOUGH_BYTES = 8, 2**28
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One playable mp4."""
+
+    data: bytes
+    frames: int
+    size: Size
+    """Upright."""
+
+
+class _Picture(NamedTuple):
+    data: bytes
+    time: int
+    shown: bool
+    traits: Traits
+
+
+@dataclass(frozen=True)
+class _Group:
+    """A key frame, and the pictures that are decoded between it and the next."""
+
+    pictures: list[_Picture]
+
+    def leads(self, picture: _Picture) -> bool:
+        """Whether it is shown before the key frame, and needs the group before."""
+        key = self.pictures[0]
+        return picture.time < key.time and not key.traits.closed
+
+    def showing(self, *, leading: bool) -> "_Group":
+        """With only the pictures that lead, or only the others."""
+        return _Group(
+            [p._replace(shown=p.shown and self.leads(p) == leading) for p in self.pictures]
+        )
+
+    def up_to_last_shown(self) -> "_Group":
+        end = max((n + 1 for n, picture in enumerate(self.pictures) if picture.shown), default=0)
+        return _Group(self.pictures[:end])
+
+    @property
+    def size(self) -> int:
+        return sum(len(picture.data) for picture in self.pictures)
+
+    @property
+    def frames(self) -> int:
+        return sum(picture.shown for picture in self.pictures)
+
+
+def cut_into_runs(
+    container: "InputContainer", stream: "VideoStream", wanted: Container[int] | None = None
+) -> Iterator[Run]:
+    """Together, their frames are those that decoding the video gives, or the `wanted` of them."""
+    codec = stream.codec_context
+    if codec.name not in ("h264", "hevc"):
+        raise ValueError(f"it is {codec.name}, and only H.264 and HEVC can be kept")
+    packets, first = _first_frame(container, stream)
+    if first is None:
+        return
+    track = _track(stream, first)
+    inspector = Inspector(
+        track.codec, track.config, "444" in first.format.name or first.format.is_rgb
+    )
+    groups = _groups(_pictures(packets, inspector, first.pts or 0))
+    # A file may lack the times at which its reordered frames are shown.
+    order_in_doubt = bool(codec.has_b_frames)
+    for run in _join(groups if wanted is None else _selected(groups, wanted)):
+        pictures = [picture for group in run for picture in group.pictures]
+        head = _head(track._replace(in_band=inspector.in_band), run, pictures)
+        order_in_doubt &= bool((np.diff(head.ranks) > 0).all())
+        if (order_in_doubt and not head.keys.all()) or any(p.traits.unusual for p in pictures):
+            _check_by_decoding(head, pictures)
+        data = b"".join([encode_head(head), *(picture.data for picture in pictures)])
+        del run[:], pictures  # a run may be large
+        yield Run(data, int(head.shown.sum()), track.orientation.shown_size(*track[3:5]))
+
+
+def _first_frame(
+    container: "InputContainer", stream: "VideoStream"
+) -> tuple[Iterator["Packet[VideoStream]"], "VideoFrame | None"]:
+    """All the packets, and the first frame. A trimmed file may begin with some that give none."""
+    stream.codec_context.options = error_options(stream.codec_context.name)
+    stream.codec_context.thread_count = 1
+    packets, seen = container.demux(stream), []
+    for packet in packets:
+        seen.append(packet)
+        if frames := stream.decode(packet):
+            return itertools.chain(seen, packets), frames[0]
+    return iter(()), None
+
+
+def _track(stream: "VideoStream", first: "VideoFrame") -> Track:
+    if first.is_corrupt or first.interlaced_frame:
+        raise ValueError("it is corrupt at frame 0" if first.is_corrupt else "it is interlaced")
+    codec = stream.codec_context
+    rate = min(max(Fraction(stream.average_rate or 30), Fraction(1)), Fraction(1000))
+    return Track(
+        codec.name,
+        bytes(codec.extradata or b""),
+        in_band=False,
+        height=first.height,
+        width=first.width,
+        colour=(codec.color_primaries, codec.color_trc, first.colorspace),
+        full_range=first.color_range == 2,
+        orientation=Orientation.of(first),
+        rate=rate.limit_denominator(1001),
+    )
+
+
+def _pictures(
+    packets: Iterable["Packet[VideoStream]"], inspector: Inspector, start: int
+) -> Iterator[_Picture]:
+    for packet in packets:
+        if not packet.size:
+            continue
+        if packet.is_corrupt:
+            raise ValueError("it is cut short or corrupt (a packet is incomplete)")
+        if packet.pts is None or packet.has_sidedata("new_extradata"):
+            raise ValueError("it lacks time stamps, or is joined from videos of different settings")
+        data = bytes(packet)
+        shown = packet.pts >= start and not packet.is_discard
+        yield _Picture(data, packet.pts, shown, inspector.inspect(data))
+
+
+def _groups(pictures: Iterable[_Picture]) -> Iterator[_Group]:
+    group: list[_Picture] = []
+    for picture in pictures:
+        if picture.traits.key and group:
+            yield _Group(group)
+            group = []
+        group.append(picture)
+    yield _Group(group)
+
+
+def _selected(groups: Iterable[_Group], wanted: Container[int]) -> Iterator[_Group]:
+    numbers = itertools.count()
+    for group in groups:
+        pictures = list(group.pictures)
+        for place in _display_order(group):
+            if pictures[place].shown and next(numbers) not in wanted:
+                pictures[place] = pictures[place]._replace(shown=False)
+        yield replace(group, pictures=pictures)
+
+
+def _join(groups: Iterable[_Group]) -> Iterator[list[_Group]]:
+    """At an open key frame, the earlier run gets a copy of it, for the frames that lead it."""
+    run: list[_Group] = []
+    size = frames = 0
+    for group in groups:
+        copied = group.showing(leading=True).up_to_last_shown()
+        worth = min(ENOUGH_BYTES, BYTES_FOR_EACH_ADDED * (MEMBER_OVERHEAD + copied.size))
+        is_free = not copied.frames and (frames >= ENOUGH_FRAMES or not run or not run[-1].frames)
+        if run and (is_free or size >= worth):
+            if frames or copied.frames:
+                yield _trimmed([*run, copied])
+            run, size, frames, group = [], 0, 0, group.showing(leading=False)
+        run.append(group)
+        size, frames = size + group.size, frames + group.frames
+    if frames:
+        yield _trimmed(run)
+
+
+def _trimmed(run: list[_Group]) -> list[_Group]:
+    last = max(n for n, group in enumerate(run) if group.frames)
+    return [*run[:last], run[last].up_to_last_shown()]
+
+
+def _display_order(group: _Group) -> list[int]:
+    return sorted(range(len(group.pictures)), key=lambda place: group.pictures[place].time)
+
+
+def _head(track: Track, run: list[_Group], pictures: list[_Picture]) -> Head:
+    # Times are compared only within a group: at an edit, those of hidden pictures overlap.
+    starts = np.cumsum([0, *(len(group.pictures) for group in run)])[:-1]
+    by_rank = [
+        start + place for start, g in zip(starts, run, strict=True) for place in _display_order(g)
+    ]
+    return Head(
+        track,
+        sizes=np.array([len(picture.data) for picture in pictures]),
+        ranks=np.argsort(by_rank),
+        shown=np.array([picture.shown for picture in pictures]),
+        keys=np.isin(np.arange(len(pictures)), starts),
+        disposable=np.array([picture.traits.disposable for picture in pictures]),
+    )
+
+
+def _check_by_decoding(head: Head, pictures: list[_Picture]) -> None:
+    def supply(piece: int) -> memoryview:
+        return memoryview(pictures[piece - 1].data)
+
+    for finish in VideoReader(head, None).read(range(int(head.shown.sum())), supply):
+        finish()
