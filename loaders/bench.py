@@ -1,11 +1,15 @@
 """Timing a loader with nothing else to do, and reading its stats."""
 
+import math
 import time
 
 import torch
 
 from loaders.clip_loader import ClipLoader
 from loaders.stages.stats import Stats
+
+PACKETS_THAT_PAY = 3
+"""For each frame delivered. Decoding one costs about as much as a frame of PNG."""
 
 
 def measure(loader: ClipLoader, seconds: float) -> tuple[float, Stats]:
@@ -35,6 +39,18 @@ def stage_table(stats: Stats) -> list[tuple[str, str, str]]:
         for name, s in stages.items()
     ]
     return [("Stage", "Thread-ms a frame", "Share"), *rows]
+
+
+def advise_on_video(stats: Stats, clip_length: int) -> str | None:
+    packets = stats["video_packets"] / max(1, stats["video_frames"])
+    if packets <= PACKETS_THAT_PAY:
+        return None
+    long_enough = math.ceil(clip_length * (packets - 1) / (PACKETS_THAT_PAY - 1))
+    return (
+        f"Clips of {clip_length} are too short for video to pay: from its key frame, each frame "
+        f"takes {packets:.1f} packets to decode. Use clips of about {long_enough} or more, or "
+        "convert with --video png or --jpeg, whose frames decode alone."
+    )
 
 
 def advise(loader: ClipLoader, stats: Stats) -> str:

@@ -55,6 +55,7 @@ def divide_memory(
         return max(least, int(share * allowed) // max(1, each))
 
     workers = min(workers, affordable(1 / 4, scratch, least=2))
-    decoded = min(2 + math.ceil(2 * workers / frames), affordable(1 / 2, frames * held))
+    tasks = frames // settings.clip_length if setup.has_video else frames  # a clip decodes as one
+    decoded = min(2 + math.ceil(2 * workers / tasks), affordable(1 / 2, frames * held))
     fetched = min(1 + math.ceil(2 * connections / frames), affordable(1 / 4, frames * stored))
     return Budget(workers, connections, decoded, fetched)

@@ -31,6 +31,7 @@ class Setup:
     caches: Mapping[Dataset, Cache]
     extrapolated: bool
     skip_damaged: bool
+    has_video: bool
 
 
 @dataclass(frozen=True)

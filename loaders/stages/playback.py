@@ -118,7 +118,9 @@ class Playback:
             asked = time.perf_counter()
             data = window(number)
             waited = time.perf_counter() - asked
-            self.meter.add(reading_seconds=waited, decoding_seconds=-waited, packets=bool(number))
+            self.meter.add(
+                reading_seconds=waited, decoding_seconds=-waited, video_packets=number > 0
+            )
             return data
 
         start = time.perf_counter()
@@ -126,7 +128,7 @@ class Playback:
             assert isinstance(self.decoder.codec, StreamCodec)
             self._reader = self.decoder.codec.open(supply(0), self.carry_on)
         for finish in self._reader.read(positions, supply):
-            self.meter.add_since("decoding_seconds", start)
+            self.meter.add(decoding_seconds=time.perf_counter() - start, video_frames=1)
             yield finish
             start = time.perf_counter()
 

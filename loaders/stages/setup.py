@@ -38,4 +38,5 @@ def make_setup(
         caches=caches,
         extrapolated=extrapolated,
         skip_damaged=skip_damaged,
+        has_video=plan.has_video,
     )

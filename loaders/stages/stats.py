@@ -24,7 +24,8 @@ class Stats(TypedDict):
     requests: int
     bytes_read: int
     bytes_from_cache: int
-    packets: int
+    video_frames: int
+    video_packets: int
 
 
 class Meter:

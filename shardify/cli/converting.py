@@ -45,6 +45,10 @@ def convert(
     normals: Annotated[
         str | None, Option(metavar="source|float16", help="float16 halves them.  [default: source]")
     ] = None,
+    video: Annotated[
+        str | None,
+        Option(metavar="png|keep", help="Decode videos, or copy their packets.  [default: png]"),
+    ] = None,
     max_side: Annotated[
         int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
     ] = None,

@@ -62,7 +62,7 @@ def bench(
     import torch
 
     from loaders import ClipLoader
-    from loaders.bench import advise, measure, stage_table
+    from loaders.bench import advise, advise_on_video, measure, stage_table
 
     loader = ClipLoader(
         dest,
@@ -84,6 +84,8 @@ def bench(
     print(f"{rate:,.0f} frames/s to {loader.device}, at {megabytes:.2f} MB a frame\n")
     print_table(stage_table(stats))
     print(f"\n{advise(loader, stats)}")
+    if warning := advise_on_video(stats, clip_length):
+        print(f"\n{warning}")
 
 
 def demo(

@@ -3,16 +3,17 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify.codecs.jpeg import PngOrJpeg
 from shardify.codecs.mp4_file import Head, Track, decode_head
 from shardify.codecs.stream import CarryOn, Pending, Pieces, Reader, StreamCodec, Supply
-from shardify.codecs.video_pixels import error_options, to_rgb
+from shardify.codecs.video_pixels import decode, error_options, to_rgb
 from shardify.common.arrays import Array, Ints
 from shardify.common.errors import DamagedDataError
 from shardify.common.limits import MAX_PIXELS
@@ -41,6 +42,18 @@ class Video(StreamCodec):
 
     def open(self, head: memoryview, carry_on: CarryOn | None = None) -> Reader:
         return VideoReader(decode_head(head)[0], carry_on)
+
+
+class PicturesOrVideo(Video):
+    """For a group whose source has pictures in some frames, and video in others."""
+
+    name = "pictures-or-video"
+    suffix = f"{PngOrJpeg.suffix};{Video.suffix}"
+
+    def decode(self, data: memoryview, wanted: Mapping[int, Array | None]) -> Iterator[Array]:
+        if bytes(data[4:8]) == b"ftyp":
+            return super().decode(data, wanted)
+        return iter(PngOrJpeg(self.kind).decode(data, wanted))
 
 
 def _first_and_own_packets(head: Head) -> tuple[Ints, Ints]:
@@ -157,7 +170,7 @@ class VideoReader(Reader):
         padded = av.Packet(len(data))  # decoders read a little beyond the end
         padded.update(data)  # type: ignore[arg-type]
         padded.pts = packet
-        self._take(self._decoder.decode(padded))
+        self._take(decode(self._decoder, padded))
 
     def _drain(self) -> None:
         decoder, self._decoder = self._decoder, None

@@ -4,6 +4,7 @@ import io
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from shardify.codecs import Codec
 from shardify.codecs.npz import decode_record, encode_record
 from shardify.codecs.png import check_png, decode_png
+from shardify.codecs.video import Video
 from shardify.common.arrays import Array, Size
 from shardify.common.errors import SettingError
 from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
@@ -25,6 +27,7 @@ from shardify.kinds import MapKind
 from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
+from shardify.sources.video import DecodedPicture, KeptPicture
 
 
 @dataclass(eq=False)
@@ -38,6 +41,9 @@ class Cell:
     """Kept for a run that is not yet encoded, and for the index's copy of a value."""
     frames: int = 1
     """In the member."""
+    kept: KeptPicture | None = None
+    pieces: tuple[Array, Array] | None = None
+    """Each piece's offset in `data`, size and checksum; and the pieces that each frame needs."""
 
     def __post_init__(self) -> None:
         self.checksum = 0 if self.data is None else checksum(self.data)
@@ -95,6 +101,9 @@ class Encoder:
 
         cells, field_sizes = {}, {}
         for name, array in {"rgb": picture, "camera": record, **arrays}.items():
+            if isinstance(array, KeptPicture):
+                cells[name] = self._kept_cell(array)
+                continue
             if isinstance(array, bytes):
                 shape = (3,) if name == "rgb" else ()
                 cells[name] = Cell(replace(self.columns[name], shape=shape), array)
@@ -109,7 +118,11 @@ class Encoder:
     def _picture(self, frame: Frame) -> tuple[Any, Size]:
         """Its pixels, or its bytes if those are kept."""
         picture: Any = frame.rgb
-        if isinstance(picture, bytes):
+        if isinstance(picture, DecodedPicture):
+            picture = picture.pixels()
+        if isinstance(picture, KeptPicture):
+            height, width = picture.run.size
+        elif isinstance(picture, bytes):
             width, height = check_png(picture)[:2]
             if self._encoding.png == "fast":
                 picture = decode_png(picture)
@@ -162,6 +175,16 @@ class Encoder:
             raise ValueError(f"its {name} cannot be made a NumPy array: {error}") from None
         except ValueError as error:
             raise ValueError(f"its {name} {error}") from None
+
+    def _kept_cell(self, picture: KeptPicture) -> Cell:
+        column = replace(self.columns["rgb"], codec=Video.name, member=Video.suffix, shape=(3,))
+        if picture.position:
+            return Cell(column, None, kept=picture)
+        data = memoryview(picture.run.data)
+        bounds, needs = Video(column.make_kind()).pieces(data)
+        spans = [(a, b - a, checksum(data[a:b])) for a, b in pairwise(bounds.tolist())]
+        pieces = np.array(spans, np.uint64), needs
+        return Cell(column, picture.run.data, frames=len(needs), kept=picture, pieces=pieces)
 
     def _cell(self, name: str, array: Array) -> Cell:
         codec = self.codecs[name]

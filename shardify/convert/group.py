@@ -57,7 +57,9 @@ class GroupConverter:
         self._plan, self._options, self._workers = plan, options, workers
         self._create, self._encode_index = create, encode_index
         self._encoder = Encoder(source, plan.wanted, options.encoding)
-        self.workspace = Workspace(self._write, options.scratch, workers.threads, workers.stop)
+        self.workspace = Workspace(
+            self._write, options.scratch, workers.threads, workers.stop, options.video == "keep"
+        )
         self.reader = SceneReader(self._encoder, plan.wanted, self.workspace, workers.pool)
 
     def run(self) -> GroupResult:

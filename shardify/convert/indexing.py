@@ -11,7 +11,7 @@ from shardify.convert.cameras import padded, parameter_count
 from shardify.convert.encode import Sample
 from shardify.format import Column
 from shardify.format.cameras import STORED_SHAPES
-from shardify.format.index import IndexFile, Members, PackedArray
+from shardify.format.index import IndexFile, Members, PackedArray, PieceTables
 from shardify.format.notes import SceneNotes
 
 
@@ -20,6 +20,8 @@ class IndexBuilder:
         self._shards: list[int] = []
         self._members: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         """Offset, size, checksum, first row and rows."""
+        self._pieces: dict[str, dict[int, tuple[Array, Array]]] = defaultdict(dict)
+        """By their member's first row."""
         self._cameras = {name: bytearray() for name in STORED_SHAPES}
         self._lenses: list[str] = []
         self._values: dict[str, dict[int, Array]] = defaultdict(dict)
@@ -33,6 +35,8 @@ class IndexBuilder:
             if cell.data is not None:
                 member = offsets[name], len(cell.data), cell.checksum, row, cell.frames
                 self._members[name].append(member)
+            if cell.pieces:
+                self._pieces[name][row] = cell.pieces
             if cell.array is not None:
                 self._values[name][row] = cell.array
         for name, values in self._cameras.items():
@@ -54,7 +58,23 @@ class IndexBuilder:
         table = np.array(self._members[name], np.uint64)
         one_for_each_row = len(table) == len(self._shards)
         runs = None if one_for_each_row else PackedArray.of(table[:, 3:], "<u4")
-        return Members(PackedArray.of(table[:, :3], "<u8"), runs)
+        return Members(PackedArray.of(table[:, :3], "<u8"), runs, self._pieces_of(name))
+
+    def _pieces_of(self, name: str) -> PieceTables | None:
+        if name not in self._pieces:
+            return None
+        all_spans, firsts, all_needs = [], [0], np.zeros((len(self._shards), 2), np.uint32)
+        for offset, _, _, row, frames in self._members[name]:
+            firsts.append(firsts[-1])
+            if row in self._pieces[name]:
+                spans, all_needs[row : row + frames] = self._pieces[name][row]
+                all_spans.append(spans + np.array([offset, 0, 0], np.uint64))
+                firsts[-1] += len(spans)
+        return PieceTables(
+            PackedArray.of(np.concatenate(all_spans), "<u8"),
+            PackedArray.of(firsts, "<u4"),
+            PackedArray.of(all_needs, "<u4"),
+        )
 
     def _packed_cameras(self, lenses: tuple[str, ...]) -> dict[str, PackedArray]:
         cameras = {}

@@ -35,6 +35,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: Positive | None = None
+    video: Literal["png", "keep"] = "png"
     split: str | tuple[float, ...] | None = None
     split_seed: int = 42
     only_split: str | None = None
@@ -48,7 +49,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.png, self.arrays, self.normals, self.max_side)
+        return Encoding(self.png, self.arrays, self.normals, self.max_side, video=self.video)
 
     @property
     def shard_bytes(self) -> int:
@@ -99,5 +100,10 @@ def load_options(config: Location | Mapping[str, Any] | None, given: Mapping[str
     if options.png == "keep" and options.max_side:
         raise SettingError(
             "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."
+        )
+    if options.video == "keep" and options.max_side:
+        raise SettingError(
+            "--video keep cannot keep a video that --max-side resizes. Drop one of them; the "
+            "loader's `size=` resizes too."
         )
     return options

@@ -5,13 +5,33 @@ from itertools import groupby, islice
 
 from shardify.codecs import Codec
 from shardify.convert.encode import Cell, Sample
+from shardify.sources import BadSceneError
+
+EVERY_FRAME = (
+    "--video keep needs every picture of `video_pictures`, in order; choose some with its `frames`"
+)
 
 
 def with_runs_encoded(samples: Iterable[Sample], codecs: Mapping[str, Codec]) -> Iterable[Sample]:
     for name, codec in codecs.items():
         if codec.run_length > 1:
             samples = _join(samples, name, codec)
-    return samples
+    return _with_whole_videos(samples)
+
+
+def _with_whole_videos(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """A kept video's member is written before its later frames are seen, so all must follow."""
+    due = None
+    for number, sample in enumerate(samples):
+        kept = sample.cells["rgb"].kept
+        found = (kept.run, kept.position) if kept and kept.position else None
+        if found != due:
+            raise BadSceneError(f"frame {number} is not its video's next frame. {EVERY_FRAME}")
+        has_more = kept and kept.position + 1 < kept.run.frames
+        due = (kept.run, kept.position + 1) if kept and has_more else None
+        yield sample
+    if due:
+        raise BadSceneError(f"it ends before its video does. {EVERY_FRAME}")
 
 
 def _join(samples: Iterable[Sample], name: str, codec: Codec) -> Iterator[Sample]:

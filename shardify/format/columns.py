@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from shardify.codecs import CODECS, Codec
 from shardify.codecs.jpeg import Jpeg, PngOrJpeg
 from shardify.codecs.png import Png
+from shardify.codecs.video import PicturesOrVideo, Video
 from shardify.kinds import KINDS, Kind
 
 _PICTURE_CODECS = {Png.name, Jpeg.name, PngOrJpeg.name}
+_VIDEO_CODECS = {Video.name, PicturesOrVideo.name}
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -55,4 +57,6 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
         joined = replace(self, dtype=dtype, gaps=self.gaps or other.gaps)
         if self.codec != other.codec and {self.codec, other.codec} <= _PICTURE_CODECS:
             return replace(joined, codec=PngOrJpeg.name, member=PngOrJpeg.suffix)
+        if self.codec != other.codec and {self.codec, other.codec} & _VIDEO_CODECS:
+            return replace(joined, codec=PicturesOrVideo.name, member=PicturesOrVideo.suffix)
         return joined

@@ -67,10 +67,22 @@ class Camera:
     lens: str = "opencv"
 
 
+class VideoPicture(ABC):
+    """One frame of a video. `--video` decides whether it is decoded or kept."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """(H, W, 3), upright."""
+
+    def __deepcopy__(self, _: object) -> "VideoPicture":
+        return self  # it never changes
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
-    rgb: bytes | Array
-    """A PNG file, or (H, W, 3) uint8 pixels."""
+    rgb: bytes | Array | VideoPicture
+    """A PNG file, (H, W, 3) uint8 pixels, or one of `video_pictures`."""
     camera: Camera
     arrays: Mapping[str, ArrayLike | None] = field(default_factory=dict)
     """By field: the standard ones, and those in the source's `kinds`. Any may be missing."""

@@ -27,11 +27,12 @@ from shardify.sources.base import (
     Request,
     Scene,
     SourceError,
+    VideoPicture,
     intrinsics,
 )
 from shardify.sources.files import Entry, read_json, stored_entry
 from shardify.sources.influx_synth import INFLUX_PP_CITATION
-from shardify.sources.video import Picture, counted, rgb_frames, video_size
+from shardify.sources.video import counted, video_pictures, video_size
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 
@@ -195,14 +196,11 @@ def _table(truth: Any, frame_count: int) -> Array:
 
 
 def _frames(video: Entry, table: Array, workspace: Workspace) -> Iterator[LazyFrame]:
-    for row, picture in counted(
-        rgb_frames(video, workspace.threads), table, video.place, "the JSON"
-    ):
+    for row, picture in counted(video_pictures(video, workspace), table, video.place, "the JSON"):
         yield partial(_frame, picture, row, video.place)
 
 
-def _frame(picture: Picture, row: Array, origin: str) -> Frame:
-    pixels = picture()
+def _frame(picture: VideoPicture, row: Array, origin: str) -> Frame:
     lens_mm, sensor_to_object = np.where(row[16:] > 0, row[16:], np.nan)
     measured, extrapolated = _pinhole_and_lens(row[:8]), _pinhole_and_lens(row[8:16])
     camera = Camera(
@@ -216,11 +214,11 @@ def _frame(picture: Picture, row: Array, origin: str) -> Frame:
     record = {
         "K": measured[0],
         "distortion": measured[1],
-        "HW": np.array(pixels.shape[:2]),
+        "HW": np.array(picture.shape[:2]),
         **dict(zip(INTRINSICS_KEYS, (row[:8], row[8:16]), strict=True)),
         **dict(zip(LENS_KEYS, row[16:], strict=True)),
     }
-    return Frame(pixels, camera, record=record, origin=origin)
+    return Frame(picture, camera, record=record, origin=origin)
 
 
 def _pinhole_and_lens(parameters: Array) -> tuple[Array, Array]:

@@ -86,7 +86,8 @@ class Inspector:
         version = re.match(rb"x264 - core (\d+)", message[16:])
         if version and self._full_chroma and 0 < int(version[1]) < _FIRST_X264_WITH_STANDARD_444:
             raise ValueError(
-                "its 4:4:4 is from an x264 of before 2017, and decodes only from its very start"
+                "its 4:4:4 is from an x264 of before 2017, and decodes only from its very start; "
+                "convert it without --video keep"
             )
 
     def _units(self, packet: bytes) -> Iterator[memoryview]:

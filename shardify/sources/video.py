@@ -1,18 +1,23 @@
 """Frames out of video files."""
 
 import errno
-from collections.abc import Callable, Collection, Iterable, Iterator
+import os
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from shardify.codecs.video_pixels import Orientation, decode, error_options, to_rgb
 from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
-from shardify.sources.base import BadSceneError, reading
+from shardify.sources.base import BadSceneError, VideoPicture, reading
 from shardify.sources.files import Entry
-from shardify.sources.hevc import blank_notes
+from shardify.sources.video_runs import Run, cut_into_runs
+from shardify.sources.workspace import Workspace
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -20,12 +25,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 U = TypeVar("U")
-Picture = Callable[[], Array]
 
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
-_USABLE_MATRICES = {number: number for number in (0, 1, 2, 4, 5, 6, 7, 9)} | {10: 9}
-"""By H.273's numbers. The scaler refuses the others, which players treat as untagged."""
-_UNTAGGED = 2
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -79,66 +80,62 @@ def counted(
         raise BadSceneError(f"{place} has {count} frames, not the {len(rows)} of {authority}")
 
 
-class Orientation(NamedTuple):
-    """From a picture as it is coded to the picture as it is shown, in this order."""
+def video_pictures(
+    video: Entry | str | os.PathLike[str],
+    workspace: Workspace,
+    frames: Container[int] | None = None,
+) -> Iterator[VideoPicture]:
+    """An mp4's or mov's frames as a player shows them, each to be the `rgb` of a Frame.
 
-    transposed: bool = False
-    row_step: int = 1
-    column_step: int = 1
-
-    @classmethod
-    def of(cls, frame: "VideoFrame") -> "Orientation":
-        matrix = frame.side_data.get("DISPLAYMATRIX")
-        if matrix is None:
-            return cls()
-        # A point (x, y) is shown at (a x + c y, b x + d y).
-        a, b, _, c, d = np.frombuffer(cast(bytes, matrix), np.int32)[:5].tolist()
-        if a * d == b * c:  # no picture could be shown so, and players ignore it
-            return cls()
-        transposed = abs(b) > abs(a)
-        across, down, slant = (c, b, (a, d)) if transposed else (a, d, (b, c))
-        if max(map(abs, slant)) > 0.01 * min(abs(across), abs(down)):
-            raise ValueError("its rotation tag is no multiple of 90 degrees; correct or remove it")
-        return cls(transposed, 1 if down > 0 else -1, 1 if across > 0 else -1)
-
-    def applied(self, pixels: Array) -> Array:
-        if self == Orientation():
-            return pixels
-        turned = pixels.swapaxes(0, 1) if self.transposed else pixels
-        return np.ascontiguousarray(turned[:: self.row_step, :: self.column_step])
-
-
-def rgb_frames(entry: Entry, threads: int) -> Iterator[Picture]:
-    """An mp4's frames as a player shows them. Calling one converts it to (H, W, 3) uint8."""
-    with open_video(entry, "mp4") as (container, stream):
+    `frames` chooses some by number, such as `range(0, 600, 2)`. Use all that it gives, in order.
+    """
+    entry = video if isinstance(video, Entry) else _local_entry(Path(video))
+    with reading(entry.place), open_video(entry, "mp4") as (container, stream):
+        if workspace.keeps_video:
+            for run in cut_into_runs(container, stream, frames):
+                yield from (KeptPicture(run, position) for position in range(run.frames))
+            return
         decoder = stream.codec_context
         decoder.thread_type = "AUTO"
-        decoder.thread_count = min(threads, 8)
-        # The H.264 decoder marks the frames that it had to patch up. Told to stop at any error, it
-        # also stops at harmless ones, such as a trimmed file's references to what was cut off.
-        decoder.options = {"err_detect": "crccheck" + "+explode" * (decoder.name != "h264")}
+        decoder.thread_count = min(workspace.threads, 8)
+        decoder.options = error_options(decoder.name)
         orientation = None
-        for number, frame in enumerate(_decoded(container, stream)):
+        decoded = (frame for packet in container.demux(stream) for frame in decode(decoder, packet))
+        for number, frame in enumerate(decoded):
             if frame.is_corrupt:
                 raise BadSceneError(f"{entry.place} is corrupt at frame {number}")
-            if orientation is None:
-                with reading(entry.place):
-                    orientation = Orientation.of(frame)
-            yield partial(_to_rgb, frame, orientation, entry.place)
+            orientation = orientation or Orientation.of(frame)
+            if frames is None or number in frames:
+                yield DecodedPicture(frame, orientation, entry.place)
 
 
-def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
-    decoder = stream.codec_context
-    for packet in container.demux(stream):
-        if decoder.name == "hevc" and packet.size:
-            blank_notes(memoryview(cast(bytes, packet)), decoder.extradata or b"")
-        yield from stream.decode(packet)
+def _local_entry(path: Path) -> Entry:
+    return Entry(str(path), path.stat().st_size, lambda: path.open("rb"))
 
 
-def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
-    frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
-    with _decoding(place):
-        return orientation.applied(frame.to_ndarray(format="rgb24", threads=1))
+@dataclass(frozen=True, eq=False)
+class DecodedPicture(VideoPicture):
+    frame: "VideoFrame"
+    orientation: Orientation
+    place: str
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (*self.orientation.shown_size(self.frame.height, self.frame.width), 3)
+
+    def pixels(self) -> Array:
+        with _decoding(self.place):
+            return np.ascontiguousarray(to_rgb(self.frame, self.orientation))
+
+
+@dataclass(frozen=True, eq=False)
+class KeptPicture(VideoPicture):
+    run: Run
+    position: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return *self.run.size, 3
 
 
 def ffv1_frames(entry: Entry) -> Iterator[Callable[[], dict[str, Array]]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardify.codecs.mp4_file import Head, Track, encode_head
 from shardify.codecs.video import VideoReader
-from shardify.codecs.video_pixels import Orientation, error_options
+from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
 from shardify.sources.nal import Inspector, Traits
 
@@ -19,11 +19,14 @@ if TYPE_CHECKING:
     from av.packet import Packet
     from av.video import VideoFrame, VideoStream
 
+Packets = Iterator[tuple["Packet[VideoStream]", bytes]]
+
 MEMBER_OVERHEAD = 1500
 """About the bytes of an mp4's head and a tar's header."""
 BYTES_FOR_EACH_ADDED = 100
 """A cut that adds bytes waits until it adds only 1%."""
 ENOUGH_FRAMES, ENOUGH_BYTES = 8, 2**28
+USE_PNG = "convert it without --video keep"
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +82,7 @@ def cut_into_runs(
     """Together, their frames are those that decoding the video gives, or the `wanted` of them."""
     codec = stream.codec_context
     if codec.name not in ("h264", "hevc"):
-        raise ValueError(f"it is {codec.name}, and only H.264 and HEVC can be kept")
+        raise ValueError(f"it is {codec.name}, but --video keep takes only H.264 and HEVC")
     packets, first = _first_frame(container, stream)
     if first is None:
         return
@@ -87,10 +90,13 @@ def cut_into_runs(
     inspector = Inspector(
         track.codec, track.config, "444" in first.format.name or first.format.is_rgb
     )
+    size = track.orientation.shown_size(track.height, track.width)
     groups = _groups(_pictures(packets, inspector, first.pts or 0))
+    if wanted is not None:
+        groups = _selected(groups, wanted)
     # A file may lack the times at which its reordered frames are shown.
     order_in_doubt = bool(codec.has_b_frames)
-    for run in _join(groups if wanted is None else _selected(groups, wanted)):
+    for run in _join(groups, MEMBER_OVERHEAD + len(track.config)):
         pictures = [picture for group in run for picture in group.pictures]
         head = _head(track._replace(in_band=inspector.in_band), run, pictures)
         order_in_doubt &= bool((np.diff(head.ranks) > 0).all())
@@ -98,26 +104,28 @@ def cut_into_runs(
             _check_by_decoding(head, pictures)
         data = b"".join([encode_head(head), *(picture.data for picture in pictures)])
         del run[:], pictures  # a run may be large
-        yield Run(data, int(head.shown.sum()), track.orientation.shown_size(*track[3:5]))
+        yield Run(data, int(head.shown.sum()), size)
 
 
 def _first_frame(
     container: "InputContainer", stream: "VideoStream"
-) -> tuple[Iterator["Packet[VideoStream]"], "VideoFrame | None"]:
+) -> tuple[Packets, "VideoFrame | None"]:
     """All the packets, and the first frame. A trimmed file may begin with some that give none."""
     stream.codec_context.options = error_options(stream.codec_context.name)
     stream.codec_context.thread_count = 1
     packets, seen = container.demux(stream), []
     for packet in packets:
-        seen.append(packet)
-        if frames := stream.decode(packet):
-            return itertools.chain(seen, packets), frames[0]
+        seen.append((packet, bytes(packet)))  # as it is before decoding writes to it
+        if frames := decode(stream.codec_context, packet):
+            return itertools.chain(seen, ((p, bytes(p)) for p in packets)), frames[0]
     return iter(()), None
 
 
 def _track(stream: "VideoStream", first: "VideoFrame") -> Track:
     if first.is_corrupt or first.interlaced_frame:
-        raise ValueError("it is corrupt at frame 0" if first.is_corrupt else "it is interlaced")
+        raise ValueError(
+            "it is corrupt at frame 0" if first.is_corrupt else f"it is interlaced; {USE_PNG}"
+        )
     codec = stream.codec_context
     rate = min(max(Fraction(stream.average_rate or 30), Fraction(1)), Fraction(1000))
     return Track(
@@ -133,17 +141,14 @@ def _track(stream: "VideoStream", first: "VideoFrame") -> Track:
     )
 
 
-def _pictures(
-    packets: Iterable["Packet[VideoStream]"], inspector: Inspector, start: int
-) -> Iterator[_Picture]:
-    for packet in packets:
-        if not packet.size:
+def _pictures(packets: Packets, inspector: Inspector, start: int) -> Iterator[_Picture]:
+    for packet, data in packets:
+        if not data:
             continue
         if packet.is_corrupt:
             raise ValueError("it is cut short or corrupt (a packet is incomplete)")
         if packet.pts is None or packet.has_sidedata("new_extradata"):
-            raise ValueError("it lacks time stamps, or is joined from videos of different settings")
-        data = bytes(packet)
+            raise ValueError(f"it lacks time stamps, or joins videos of several kinds; {USE_PNG}")
         shown = packet.pts >= start and not packet.is_discard
         yield _Picture(data, packet.pts, shown, inspector.inspect(data))
 
@@ -168,18 +173,19 @@ def _selected(groups: Iterable[_Group], wanted: Container[int]) -> Iterator[_Gro
         yield replace(group, pictures=pictures)
 
 
-def _join(groups: Iterable[_Group]) -> Iterator[list[_Group]]:
+def _join(groups: Iterable[_Group], overhead: int) -> Iterator[list[_Group]]:
     """At an open key frame, the earlier run gets a copy of it, for the frames that lead it."""
     run: list[_Group] = []
     size = frames = 0
     for group in groups:
         copied = group.showing(leading=True).up_to_last_shown()
-        worth = min(ENOUGH_BYTES, BYTES_FOR_EACH_ADDED * (MEMBER_OVERHEAD + copied.size))
-        is_free = not copied.frames and (frames >= ENOUGH_FRAMES or not run or not run[-1].frames)
-        if run and (is_free or size >= worth):
-            if frames or copied.frames:
-                yield _trimmed([*run, copied])
-            run, size, frames, group = [], 0, 0, group.showing(leading=False)
+        is_cheap = size >= min(ENOUGH_BYTES, BYTES_FOR_EACH_ADDED * (overhead + copied.size))
+        is_free = run and not copied.frames and (frames >= ENOUGH_FRAMES or not run[-1].frames)
+        if is_cheap or is_free:
+            finished, run, size, frames = _trimmed([*run, copied]), [], 0, 0
+            if finished:
+                yield finished
+            group = group.showing(leading=False)
         run.append(group)
         size, frames = size + group.size, frames + group.frames
     if frames:
@@ -187,8 +193,11 @@ def _join(groups: Iterable[_Group]) -> Iterator[list[_Group]]:
 
 
 def _trimmed(run: list[_Group]) -> list[_Group]:
-    last = max(n for n, group in enumerate(run) if group.frames)
-    return [*run[:last], run[last].up_to_last_shown()]
+    while run and not run[-1].frames:
+        run.pop()
+    if run:
+        run[-1] = run[-1].up_to_last_shown()
+    return run
 
 
 def _display_order(group: _Group) -> list[int]:
@@ -215,5 +224,8 @@ def _check_by_decoding(head: Head, pictures: list[_Picture]) -> None:
     def supply(piece: int) -> memoryview:
         return memoryview(pictures[piece - 1].data)
 
-    for finish in VideoReader(head, None).read(range(int(head.shown.sum())), supply):
-        finish()
+    try:
+        for finish in VideoReader(head, None).read(range(int(head.shown.sum())), supply):
+            finish()
+    except ValueError as error:
+        raise ValueError(f"{error}; if it plays, {USE_PNG}") from None

@@ -29,7 +29,9 @@ class Workspace:
         scratch: str | None = None,
         threads: int = 1,
         stop: threading.Event | None = None,
+        keeps_video: bool = False,
     ) -> None:
+        self.keeps_video = keeps_video
         self.threads = threads
         """How many a video decoder may start."""
         self.meshes: dict[str, MeshInfo] = {}

@@ -6,8 +6,10 @@ import time
 import pytest
 
 from loaders import ClipLoader
+from shardify.manage.copy import copy
 from shardify.storage.cache import Cache
 from tests.helpers import assert_same_batches, flip_byte, numbered_dataset
+from tests.video.films import film, kept
 
 
 def used(folder):
@@ -107,3 +109,14 @@ def test_four_processes_share_a_cold_cache_while_one_is_killed(on_s3, numbered, 
     after = ClipLoader(on_s3, None, cache_dir=tmp_path, cache_size=cap)
     assert_same_batches(after, ClipLoader(numbered, None))
     assert after.stats()["bytes_from_cache"] > 0.9 * cap
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_kept_video_streams_into_the_cache(s3, tmp_path, shuffle):
+    videos = film(), film(settings="keyint=10:open-gop=1", seed=1)
+    copy(kept(tmp_path, *videos), s3.root, progress=False)
+    options = {"clip_length": 4, "batch_size": 2, "shuffle": shuffle}
+    expected = list(ClipLoader(kept(tmp_path, *videos, video="png"), **options))
+    assert_same_batches(ClipLoader(s3.root, cache_dir=tmp_path / "cache", **options), expected)
+    s3.fault_for = lambda request: "403" if ".tar" in request.path else None
+    assert_same_batches(ClipLoader(s3.root, cache_dir=tmp_path / "cache", **options), expected)

@@ -17,12 +17,19 @@ from shardify.common.arrays import Array
 from shardify.common.errors import SettingError
 from shardify.common.limits import check_frame_size
 from shardify.format.notes import SceneNotes, SceneObject
-from shardify.sources.base import BadSceneError, Frame, LazyFrame, SceneDetails, reading
+from shardify.sources.base import (
+    BadSceneError,
+    Frame,
+    LazyFrame,
+    SceneDetails,
+    VideoPicture,
+    reading,
+)
 from shardify.sources.files import Entry, read_csv, read_json
 from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
 from shardify.sources.syn4d.records import Records
 from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
-from shardify.sources.video import Picture, counted, rgb_frames
+from shardify.sources.video import counted, video_pictures
 from shardify.sources.workspace import Workspace
 
 MAX_PARTS = 255
@@ -67,7 +74,7 @@ class _Ingredients:
     """What the reading thread gathers for a worker to make a frame of."""
 
     origin: str
-    picture: Picture | bytes
+    picture: VideoPicture | bytes
     row: dict[str, float]
     depth: Loaded | None = None
     static: Loaded | None = None
@@ -152,12 +159,12 @@ class Clip:
                     raise ValueError(f"the camera of frame {time} is not finite, or has no size")
         return rows
 
-    def _pictures(self, stems: list[str]) -> Iterator[tuple[str, tuple[str, Picture | bytes]]]:
+    def _pictures(self, stems: list[str]) -> Iterator[tuple[str, tuple[str, VideoPicture | bytes]]]:
         if stems and f"png/{self.name}/{stems[0]}.png" in self.files:
             return ((stem, _load(self._file(f"png/{self.name}/{stem}.png"))) for stem in stems)
         video = self._file(f"mp4/{self.name}.mp4")
         pictures = counted(
-            rgb_frames(video, self.workspace.threads), stems, video.place, "its camera file"
+            video_pictures(video, self.workspace), stems, video.place, "its camera file"
         )
         return ((stem, (f"{video.place}: {stem}", picture)) for stem, picture in pictures)
 
@@ -279,7 +286,7 @@ def _binding(bindings: Records | None, records: dict[str, int], numbers: dict[st
 
 def _frame(parts: _Ingredients, fields: Collection[str]) -> Frame:
     with reading(parts.origin):
-        rgb = parts.picture if isinstance(parts.picture, bytes) else parts.picture()
+        rgb = parts.picture
         width, height = check_png(rgb)[:2] if isinstance(rgb, bytes) else rgb.shape[1::-1]
         if parts.bound_sizes - {(height, width)}:
             raise ValueError(
