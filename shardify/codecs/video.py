@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +76,11 @@ class VideoReader(Reader):
         affordable = MAX_OVERLAP_PIXELS // (head.track.height * head.track.width)
         self._overlap = min(carry_on.overlap, affordable) if carry_on else 0
 
+        self._threads = carry_on.threads if carry_on else 1
+        self._shelf = _thread if self._threads == 1 else SimpleNamespace()
+        """Where its decoder lies when idle."""
+        if self._threads > 1:
+            _with_threads.add(self)
         self._decoder: VideoCodecContext | None = None
         self._began = self._next = 0
         """The packet that the decoder was fed first, and the one that it needs next."""
@@ -105,14 +111,14 @@ class VideoReader(Reader):
 
     def _ends_of_stretches(self, positions: Sequence[int]) -> list[int]:
         """For each position, the packet before which the decoder's unbroken work will end."""
-        if self._carry_on:
-            return [len(self._head.sizes)] * len(positions)
         stretches: list[list[int]] = []  # each has its end, and its number of positions
         for position in positions:
             if not stretches or self._firsts[position] > stretches[-1][0]:
                 stretches.append([0, 0])
             end, count = stretches[-1]
             stretches[-1] = [max(end, self._owns[position] + 1), count + 1]
+        if self._carry_on:
+            stretches[-1][0] = len(self._head.sizes)
         return [end for end, count in stretches for _ in range(count)]
 
     def _will_give(self, position: int) -> bool:
@@ -125,8 +131,9 @@ class VideoReader(Reader):
         )
 
     def _begin(self, packet: int) -> None:
-        if self._decoder is None:
-            self._decoder = self._new_decoder()
+        # A decoder remembers the parameter sets that came in packets.
+        used = None if self._head.track.in_band else self._decoder or self._idle_decoder()
+        self._decoder = used or _make_decoder(self._head.track, self._threads)
         self._decoder.flush_buffers()
         self._began = self._next = packet
         self._latest = -1
@@ -176,8 +183,7 @@ class VideoReader(Reader):
         decoder, self._decoder = self._decoder, None
         assert decoder
         self._take(decoder.decode(None))
-        if self._is_reusable:
-            _thread.idle = self._head.track, decoder
+        self._shelf.idle = self._head.track, decoder
 
     def _take(self, frames: list["VideoFrame"]) -> None:
         for frame in frames:
@@ -194,24 +200,9 @@ class VideoReader(Reader):
         for earlier in [p for p in self._ready if p < position]:
             del self._ready[earlier]
 
-    @property
-    def _threads(self) -> int:
-        return self._carry_on.threads if self._carry_on else 1
-
-    @property
-    def _is_reusable(self) -> bool:
-        """A decoder remembers the parameter sets that came in packets."""
-        return self._threads == 1 and not self._head.track.in_band
-
-    def _new_decoder(self) -> "VideoCodecContext":
-        track = self._head.track
-        if self._is_reusable:
-            idle_track, idle = vars(_thread).pop("idle", (None, None))
-            if idle_track == track:
-                return idle  # type: ignore[no-any-return]
-        if self._threads > 1:
-            _with_threads.add(self)
-        return _make_decoder(track, self._threads)
+    def _idle_decoder(self) -> "VideoCodecContext | None":
+        track, decoder = vars(self._shelf).pop("idle", (None, None))
+        return decoder if track == self._head.track else None
 
 
 def _make_decoder(track: Track, threads: int) -> "VideoCodecContext":

@@ -55,7 +55,8 @@ class StoredPieces:
         """In order, and then up to `ahead` more."""
         wanted = np.zeros(len(self._spans), bool)
         for first, last in self.needs[list(positions)].tolist():
-            wanted[first : last + 1 + ahead] = True
+            wanted[first : last + 1] = True
+        wanted[np.flatnonzero(wanted)[-1] :][: 1 + ahead] = True
         return [0, *np.flatnonzero(wanted).tolist()]
 
     def within(self, member: memoryview, number: int) -> memoryview:

@@ -75,8 +75,9 @@ def read_frame(
     `member` is the checked whole, if it is at hand. It then serves for the later frames too.
     """
     head = pieces.span(0)
-    latest_head, reader, whole = getattr(_thread, "latest", (None, None, None))
-    if head != latest_head:
+    key = dataset.store.url, dataset.manifest.checksum, head
+    latest_key, reader, whole = getattr(_thread, "latest", (None, None, None))
+    if key != latest_key:
         reader = whole = None
     whole = whole if member is None else member
     supply: Supply
@@ -86,7 +87,7 @@ def read_frame(
     else:
         supply = partial(pieces.within, whole)
     reader = reader or codec.open(supply(0) if whole else dataset.read([head])[0], CarryOn())
-    _thread.latest = head, reader, whole
+    _thread.latest = key, reader, whole
     (finish,) = reader.read([position], supply)
     return finish()
 

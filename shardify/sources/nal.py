@@ -79,7 +79,7 @@ class Inspector:
             key,
             closed=key and slices[0][0] in (19, 20),
             disposable=unreferenced and not ends_sequence,
-            unusual=not slices or slices[0][0] in (16, 17, 18),
+            unusual=not slices or slices[0][0] in (16, 17, 18) or ends_sequence,
         )
 
     def _check_encoder(self, message: bytes) -> None:

@@ -7,9 +7,11 @@ import random
 
 import av
 import cv2
+import msgspec
 import numpy as np
 import pytest
 import torch
+import xxhash
 
 import shardify
 from loaders import ClipLoader
@@ -314,3 +316,30 @@ def test_parts_reruns_and_copies_give_the_same_files(tmp_path):
     assert digests(whole) == digests(parts)
     with pytest.raises(ShardifyError, match="video"):
         convert(source, whole, shard_size="50KB")
+
+
+def test_the_format_page_is_enough_to_decode_a_frame(tmp_path):
+    dataset = kept(tmp_path, data := film(**KINDS["hevc open"]))
+    (group,) = json.loads((dataset / "manifest.json").read_text())["groups"]
+    shard = (dataset / group["shards"][0]["path"]).read_bytes()
+    tables = msgspec.msgpack.decode((dataset / group["index"]["path"]).read_bytes())
+    spans, firsts, needs = (
+        np.frombuffer(table["data"], table["dtype"]).reshape(table["shape"]).tolist()
+        for table in tables["members"]["rgb"]["pieces"].values()
+    )
+    assert firsts == [0, 41]
+    pieces = [shard[offset : offset + size] for offset, size, _ in spans]
+    assert [xxhash.xxh3_64_intdigest(piece) for piece in pieces] == [span[2] for span in spans]
+
+    at = pieces[0].index(b"hvcC")
+    for (first, last), expected in zip(needs, played(data), strict=True):
+        decoder, frames = av.CodecContext.create("hevc", "r"), []
+        decoder.extradata = pieces[0][
+            at + 4 : at - 4 + int.from_bytes(pieces[0][at - 4 : at], "big")
+        ]
+        for number in range(first, last + 1):
+            packet = av.Packet(pieces[number])
+            packet.pts = number
+            frames += decoder.decode(packet)
+        (frame,) = (frame for frame in frames + decoder.decode(None) if frame.pts == last)
+        assert np.array_equal(frame.to_ndarray(format="rgb24"), expected)
