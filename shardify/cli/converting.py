@@ -87,8 +87,8 @@ def convert(
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         sys.exit(130)
     if outcome.status == "planned":
-        resized = load_options(config, {"max_side": max_side}).max_side is not None
-        _print_plan(outcome.groups, resized=resized)
+        chosen = load_options(config, {"max_side": max_side, "video": video})
+        _print_plan(outcome.groups, resized=bool(chosen.max_side) or chosen.video == "keep")
     elif outcome.manifest is None:
         print(f"This part is done. The last to finish writes the manifest of {dest}.")
     else:
@@ -124,7 +124,7 @@ def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
     if not resized and any(f.path.lower().endswith(".mp4") for s in scenes for f in s.files[:1]):
         print(
             f"Warning: full-size PNGs are far larger than the videos: about {size}. "
-            "--max-side 1280 or --only-split val stores less.",
+            "--video keep, --max-side 1280 or --only-split val stores less.",
             file=sys.stderr,
         )
 

@@ -97,7 +97,9 @@ def estimate_bytes(
     scene: Scene, fields: Iterable[str], columns: Mapping[str, Column], encoding: Encoding
 ) -> int:
     per_pixel = 0.0
-    for field in fields:
+    videos = [file for file in scene.files if file.path.lower().endswith((".mp4", ".mov"))]
+    kept = sum(file.size for file in videos) if encoding.video == "keep" else 0
+    for field in (field for field in fields if field != "rgb" or not kept):
         if column := columns.get("binding" if field == "tracks" else field):
             size = TRACK_BYTES_PER_PIXEL if field == "tracks" else _bytes_per_pixel(column)
             if column.kind == "normal" and encoding.normals == "float16":
@@ -105,7 +107,7 @@ def estimate_bytes(
             per_pixel += size * (1 if column.codec in ("npy", "png") else PACKED_SHARE)
     height, width = reduced_size(scene.expected_size or USUAL_SIZE, encoding.max_side)
     frames = USUAL_FRAMES if scene.expected_frames is None else scene.expected_frames
-    return max(1, round(frames * height * width * per_pixel))
+    return max(1, kept + round(frames * height * width * per_pixel))
 
 
 def _bytes_per_pixel(column: Column) -> float:

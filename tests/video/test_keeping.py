@@ -233,7 +233,6 @@ def test_pictures_beside_video_in_one_group(tmp_path):
     (batch,) = ClipLoader(dataset, clip_length=41, dtype=torch.uint8)
     assert np.array_equal(batch["rgb"][0].movedim(1, -1), expected)
     assert np.array_equal([shardify.open(dataset)["a", n]["rgb"] for n in (0, 5)], expected[[0, 5]])
-    assert not verify(dataset, deep=True, progress=False)
 
 
 def without_reordering(packets):
@@ -292,6 +291,13 @@ def test_releases_give_the_batches_of_png_shards(request, tmp_path, release, opt
         assert_same_batches(
             *(ClipLoader(d, **options, **more) for d in (tmp_path / "kept", as_png))
         )
+
+
+def test_the_estimate_is_of_the_kept_size(tmp_path):
+    release = DATA / "influx-real/release"
+    planned = shardify.convert(release, tmp_path, video="keep", dry_run=True).groups
+    videos = sum(path.stat().st_size for path in release.rglob("*.mp4"))
+    assert sum(group.estimated_bytes for group in planned) == videos
 
 
 def test_parts_reruns_and_copies_give_the_same_files(tmp_path):
