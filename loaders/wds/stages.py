@@ -128,7 +128,8 @@ def _decode(frames: Frames, sample: Sample) -> Sample:
             raise SettingError(f"{key} has no {field}. Pass the same `fields` to shard_urls.")
         data, place = None, dataset.locate(scene, frame, field)
         if place and not place.position:  # else the member lies on an earlier sample
-            member = scene.column(field).member
+            names = scene.column(field).members
+            member = next((name for name in names if name in sample), " or ".join(names))
             with naming_sample(key):
                 if member not in sample:
                     shard = dataset.store.locate(place.span.path)

@@ -38,8 +38,15 @@ def convert(
         str | None,
         Option(metavar="fast|keep", help="Repack losslessly, or copy the bytes.  [default: fast]"),
     ] = None,
+    jpeg: Annotated[
+        int | None, Option(metavar="QUALITY", help="Store pictures as JPEG, such as 95.")
+    ] = None,
     arrays: Annotated[
-        str | None, Option(metavar="npy|zstd", help="zstd is lossless and smaller.  [default: npy]")
+        str | None,
+        Option(
+            metavar="npy|zstd|compact",
+            help="zstd is lossless; compact rounds depth and normals a little.  [default: npy]",
+        ),
     ] = None,
     normals: Annotated[
         str | None, Option(metavar="source|float16", help="float16 halves them.  [default: source]")

@@ -34,7 +34,8 @@ def declare_columns(source: Source, arrays: str) -> dict[str, Column]:
         fixed = kind.codec or (None if name in own else STANDARD_CODECS.get(name))
         codec = CODECS.find(fixed) if fixed else array_codec(arrays, kind)
         member = codec.suffix if name in BASE_FIELDS else f"{name}.{codec.suffix}"
-        columns[name] = Column(name, member, kind.name, codec.name, units=dataclasses.asdict(kind))
+        units, within = dataclasses.asdict(kind), codec(kind).within
+        columns[name] = Column(name, member, kind.name, codec.name, units=units, within=within)
     return columns
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardify.codecs import Codec
+from shardify.codecs.jpeg import check_jpeg, is_jpeg
 from shardify.codecs.npz import decode_record, encode_record
 from shardify.codecs.png import check_png, decode_png
 from shardify.common.arrays import Array, Size
@@ -15,6 +16,7 @@ from shardify.common.errors import SettingError
 from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
 from shardify.convert.cameras import camera_values, parameter_count
 from shardify.convert.declare import columns_of, declare_columns
+from shardify.convert.jpegs import as_jpeg, picture_column
 from shardify.format import Column
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
 from shardify.format.index import checksum
@@ -91,11 +93,14 @@ class Encoder:
             for name in camera.keys() & {"K", "K_extrapolated"}:
                 camera[name] = scale_intrinsics(camera[name], scale)
 
+        picture = as_jpeg(picture, original, size, self._encoding.jpeg) or picture
         cells, field_sizes = {}, {}
         for name, array in {"rgb": picture, "camera": record, **arrays}.items():
             if isinstance(array, bytes):
-                shape = (3,) if name == "rgb" else ()
-                cells[name] = Cell(replace(self.columns[name], shape=shape), array)
+                column = self.columns[name]
+                cells[name] = Cell(
+                    picture_column(column, array) if name == "rgb" else column, array
+                )
                 continue
             if isinstance(kind := self.codecs[name].kind, MapKind):
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
@@ -107,7 +112,9 @@ class Encoder:
     def _picture(self, frame: Frame) -> tuple[Any, Size]:
         """Its pixels, or its bytes if those are kept."""
         picture: Any = frame.rgb
-        if isinstance(picture, bytes):
+        if isinstance(picture, bytes) and is_jpeg(picture):
+            height, width = check_jpeg(picture)
+        elif isinstance(picture, bytes):
             width, height = check_png(picture)[:2]
             if self._encoding.png == "fast":
                 picture = decode_png(picture)

@@ -32,6 +32,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shard_size: int | float | str = "1GB"
     workers: Positive | None = None
     png: Literal["fast", "keep"] = "fast"
+    jpeg: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
     arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: Positive | None = None
@@ -48,7 +49,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.png, self.arrays, self.normals, self.max_side)
+        return Encoding(self.png, self.arrays, self.normals, self.max_side, self.jpeg)
 
     @property
     def shard_bytes(self) -> int:
@@ -109,5 +110,12 @@ def load_options(config: Location | None, given: Mapping[str, Any]) -> Options:
     if options.png == "keep" and options.max_side:
         raise SettingError(
             "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."
+        )
+    if options.png == "keep" and options.jpeg:
+        raise SettingError("--png keep cannot keep a PNG that --jpeg replaces. Drop one of them.")
+    if options.arrays == "compact" and options.normals == "float16":
+        raise SettingError(
+            "--normals float16 would add to the error of --arrays compact, and save nothing. "
+            "Drop one of them."
         )
     return options

@@ -25,6 +25,8 @@ BYTES_PER_PIXEL = {"colour": 1.5, "depth": 4, "normal": 12, "labels": 1, "smooth
 """By kind, before compression."""
 TRACK_BYTES_PER_PIXEL = 1.3
 PACKED_SHARE = 0.6
+SHARE_OF_CODEC = {"npy": 1, "png": 1, "compact": 0.13}
+JPEG_SHARE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,9 @@ def estimate_bytes(
             size = TRACK_BYTES_PER_PIXEL if field == "tracks" else _bytes_per_pixel(column)
             if column.kind == "normal" and encoding.normals == "float16":
                 size /= 2
-            per_pixel += size * (1 if column.codec in ("npy", "png") else PACKED_SHARE)
+            if field == "rgb" and encoding.jpeg:
+                size *= JPEG_SHARE
+            per_pixel += size * SHARE_OF_CODEC.get(column.codec, PACKED_SHARE)
     height, width = reduced_size(scene.expected_size, encoding.max_side)
     return max(1, round(scene.expected_frames * height * width * per_pixel))
 

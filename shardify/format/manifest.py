@@ -33,6 +33,7 @@ class Encoding(msgspec.Struct, frozen=True):
     arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: int | None = None
+    jpeg: int | None = None
 
 
 class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -63,7 +63,7 @@ class Camera:
 @dataclass(frozen=True, eq=False)
 class Frame:
     rgb: bytes | Array
-    """A PNG file, or (H, W, 3) uint8 pixels."""
+    """A PNG or JPEG file, or (H, W, 3) uint8 pixels."""
     camera: Camera
     arrays: Mapping[str, ArrayLike | None] = field(default_factory=dict)
     """By field: the standard ones, and those in the source's `kinds`. Any may be missing."""

@@ -163,8 +163,11 @@ def compact_synth(tmp_path_factory):
     return convert(DATA / "influx-synth/release", out, arrays="compact", shard_size="100KB")
 
 
-def test_release_is_within_the_bounds(synth, compact_synth):
+def test_release_is_within_the_bounds_that_its_manifest_states(synth, compact_synth):
     data, plain = shardify.open(compact_synth), shardify.open(synth)
+    columns = data.schema.columns
+    assert columns["depth"].within == {"share_of_depth": 1.25e-4}
+    assert columns["normal"].within == {"degrees": 0.25, "share_of_length": 0.004}
     assert not verify(compact_synth, deep=True, progress=False)
     for number in range(data.scenes[FULL_SCENE]):
         found, truth = data[FULL_SCENE, number], plain[FULL_SCENE, number]

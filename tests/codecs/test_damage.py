@@ -7,10 +7,27 @@ import numpy as np
 import pytest
 import torch
 
+import shardify
+from loaders import ClipLoader
+from shardify import ShardifyError
 from shardify.codecs import TwoStepCodec
+from shardify.codecs.compact import Compact
+from shardify.manage.copy import copy
+from shardify.manage.verify import verify
 from tests.codecs.members import decoder_for, directions, loaded
+from tests.fields.lab import FIELDS, Lab, Listed, plain_frame
+from tests.helpers import (
+    assert_same_batches,
+    convert,
+    copy_of,
+    digests,
+    find_member,
+    flip_byte,
+    run,
+)
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))
+SMALL = {"arrays": "compact", "jpeg": 90, "shard_size": "100KB"}
 SIZE = 21, 30
 CHANCE = np.random.default_rng(0)
 DEPTH = CHANCE.uniform(1, 1.1, SIZE).astype(np.float32)
@@ -76,3 +93,49 @@ def test_last_step_takes_any_bytes_and_is_the_same_in_torch(case):
     tensors = {name: torch.from_numpy(part) for name, part in parts.items()}
     codec.finish(torch, tensors, found := torch.empty(3, *array.shape))
     assert np.array_equal(found, expected)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return convert(Lab(), tmp_path_factory.mktemp("small"), **SMALL)
+
+
+@pytest.mark.parametrize("member", ["jpg", "depth.npyc", "gl_normal.npyc"])
+def test_a_damaged_member_is_named_and_mended(small, tmp_path, member):
+    shard, found = find_member(out := copy_of(small, tmp_path), f"wall/000003.{member}")
+    flip_byte(shard, found.offset_data + found.size // 2)
+    for device in ("cpu", "meta"):
+        with pytest.raises(ShardifyError, match="Sample wall/000003 is damaged"):
+            list(ClipLoader(out, fields="rgb depth gl_normal", size=(18, 30), device=device))
+    with pytest.raises(ShardifyError, match="Sample wall/000003 is damaged"):
+        shardify.open(out)["wall", 3]
+    (fault,) = verify(out, progress=False).values()
+    assert f"wall/000003.{member}" in fault
+
+    shard.unlink()
+    assert shardify.convert(Lab(), out, **SMALL).status == "rebuilt"
+    assert digests(out) == digests(small)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_malformed_member_with_a_true_checksum_is_named(tmp_path, monkeypatch, device):
+    encode = Compact.encode_frame
+    monkeypatch.setattr(Compact, "encode_frame", lambda *given: encode(*given)[:-9])
+    convert(Listed(a=[plain_frame(SIZE, depth=DEPTH)]), tmp_path, arrays="compact")
+    with pytest.raises(ShardifyError, match="Sample a/000000 is damaged: its zstd data"):
+        list(ClipLoader(tmp_path, fields="depth", device=device))
+    assert verify(tmp_path, deep=True, progress=False)
+
+
+def test_parts_copies_the_cache_and_previews(small, tmp_path):
+    for part in ("2/2", "1/2"):
+        convert(Lab(), tmp_path / "parts", part=part, **SMALL)
+    copy(small, tmp_path / "copy", progress=False)
+    assert digests(tmp_path / "parts") == digests(tmp_path / "copy") == digests(small)
+
+    cached = ClipLoader(small, fields=FIELDS, cache_dir=tmp_path / "cache", shuffle=False)
+    assert_same_batches(list(cached), ClipLoader(small, fields=FIELDS, shuffle=False))
+    assert_same_batches(list(cached), ClipLoader(small, fields=FIELDS, shuffle=False))
+    assert cached.stats()["bytes_from_cache"]
+    assert run("preview", small, "-o", tmp_path / "preview.png").returncode == 0
+    assert (tmp_path / "preview.png").stat().st_size > 10_000
