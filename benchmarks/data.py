@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import av
@@ -97,6 +97,35 @@ def write_real(folder: Path, frames: int, size: tuple[int, int] = (2202, 3424)) 
     return folder
 
 
-def converted(release: Path, dest: Path, **options: object) -> Path:
+GEOMETRY_HELP = (
+    "720p .npz files with depth, depth_sharp, normal and normal_sharp as InFlux-Synth has them, "
+    "in place of the generated geometry"
+)
+
+
+class Rendered(shardify.Source):
+    """One scene of the generated pictures, with geometry that is generated or from `files`."""
+
+    conventions = shardify.Conventions(normal_axes="right-up-backward")
+
+    def __init__(self, frames: int, files: Sequence[Path] = ()) -> None:
+        self._frames = frames
+        self._pictures = [blender_png(pixels) for _, pixels, *_ in renders()]
+        self._arrays = [dict(np.load(file)) for file in files] or [
+            {"depth": depth, "depth_sharp": depth, "normal": normals, "normal_sharp": normals}
+            for *_, depth, normals in renders()
+        ]
+
+    def scenes(self, request: object) -> Iterator[shardify.Scene]:
+        frames = [partial(self._frame, number) for number in range(self._frames)]
+        yield shardify.Scene("scene", lambda _: frames)
+
+    def _frame(self, number: int) -> shardify.Frame:
+        camera = shardify.Camera([[1000, 0, 640], [0, 1000, 360], [0, 0, 1]], np.zeros(4))
+        arrays = self._arrays[number % len(self._arrays)]
+        return shardify.Frame(self._pictures[number % DISTINCT], camera, arrays)
+
+
+def converted(release: Path | shardify.Source, dest: Path, **options: object) -> Path:
     shardify.convert(release, dest, progress=False, split="1", **options)
     return dest

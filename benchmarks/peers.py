@@ -1,15 +1,20 @@
 """What people use today. They read shards that hold the source's own PNGs."""
 
+import io
+import shutil
 import struct
 import tarfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import kornia_rs
+import numpy as np
 import torch
 import webdataset as wds
+from PIL import Image
 
-from benchmarks.data import converted
+from benchmarks.data import Rendered, converted
 from benchmarks.timing import CORES, Work
 
 
@@ -21,13 +26,27 @@ def _kornia(key: str, data: bytes) -> object:
 
 
 def stock_webdataset(
-    urls: Sequence[object], decoder: str | Callable = "rgb8", batch_size: int = 8
+    urls: Sequence[object],
+    decoder: str | Callable = "rgb8",
+    batch_size: int = 8,
+    members: Sequence[str] = ("png", "npz"),
 ) -> Work:
     """Baseline A: `.decode("rgb8")`, in a DataLoader with a worker for each core."""
     shards = wds.WebDataset([str(url) for url in urls], shardshuffle=100).shuffle(64, initial=8)
-    batches = shards.decode(decoder, only=["png", "npz"]).to_tuple("png", "npz").batched(batch_size)
+    batches = shards.decode(decoder, only=list(members)).to_tuple(*members).batched(batch_size)
     loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=CORES)
-    return lambda: sum(len(pixels) for pixels, _ in loader)
+    return lambda: sum(len(pixels) for pixels, *_ in loader)
+
+
+def _resized_jpeg(size: tuple[int, int], key: str, data: bytes) -> object:
+    if not key.endswith("jpg"):
+        return None
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB").resize(size[::-1]))
+
+
+def resizing_webdataset(urls: Sequence[object], size: tuple[int, int]) -> Work:
+    """JPEGs, decoded and resized (bicubic, as ours) by Pillow."""
+    return stock_webdataset(urls, partial(_resized_jpeg, size), members=("jpg", "npz"))
 
 
 def kornia_webdataset(urls: Sequence[object]) -> Work:
@@ -50,6 +69,15 @@ def shard_writer_script(release: Path, dest: Path) -> int:
                 writer.write({"__key__": f"{scene.name}/{frame:06d}", "png": png, "npz": npz})
                 count += 1
     return count
+
+
+def shards_for_each_core(source: Rendered, dest: Path, **options: object) -> list[Path]:
+    """One each, with equally many frames."""
+    (whole,) = converted(source, dest, shard_size="1TB", **options).rglob("*.tar")
+    size = whole.stat().st_size
+    shutil.rmtree(dest)
+    converted(source, dest, shard_size=int(size / CORES * 1.005), **options)
+    return sorted(dest.rglob("*.tar"))
 
 
 def even_shards(release: Path, dest: Path, **options: object) -> list[Path]:

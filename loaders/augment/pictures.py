@@ -25,9 +25,12 @@ def centre_crop(source: Size, size: Size) -> Floats:
     return crop_box(np.array(source, float), size, np.zeros(2), np.array(False))
 
 
-def crop_and_resize(pictures: Tensor, geometry: Geometry) -> Tensor:
+def crop_and_resize(pictures: Tensor, geometry: Geometry, source: Size) -> Tensor:
     """For frames that share one box of whole pixels. It may return a view."""
     left, top, width, height = geometry.box[0].astype(int).tolist()
+    # Smaller pictures regain the source's pixels along the axis that is cut, for an exact crop.
+    sides = zip((height, width), source, pictures.shape[-2:], strict=True)
+    pictures = _resized(pictures, tuple(full if kept < full else own for kept, full, own in sides))
     return _resized(pictures[..., top : top + height, left : left + width], geometry.size)
 
 

@@ -118,8 +118,8 @@ class Warp(PixelMapping):
     def bicubic(self, pictures: Tensor) -> Tensor:
         """As uint8, or as float32 in [0, 1]."""
         geometry = self.geometry
-        if self._case.plain and pictures.shape[-2:] == self.source:
-            resized = self._once(pictures, lambda p: crop_and_resize(p, geometry))
+        if self._case.plain:
+            resized = self._once(pictures, lambda p: crop_and_resize(p, geometry, self.source))
             return resized[..., self.band, :]  # type: ignore[no-any-return]
         reduced = self._once(pictures, lambda p: reduce_for_warp(p, geometry, self.source))
         return warp_reduced(reduced, *self._positions, self.source)

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from loaders.augment.geometry import Geometry
 from loaders.stages.context import Context
 from loaders.stages.request import Form, Shot
+from shardify.common.arrays import Size
 
 OVERSAMPLING = math.sqrt(2)
 """A codec's own reduction filters crudely, so at least this much is left to the render's."""
+ALWAYS_PAYS = 4
+"""A side that the factor does not divide costs a resampling, which a smaller one never repays."""
 
 
 def choose_forms(
@@ -19,20 +22,22 @@ def choose_forms(
     if setup.recipe.is_idle and not has_device:
         return [Form()] * len(shots)
     forms = []
-    for number, (_, scene, frames) in enumerate(shots):
+    for number, (_, scene, _) in enumerate(shots):
         on_device, reduced = [], []
         for column in scene.group.columns:
             if column.name not in setup.schema.map_fields:
                 continue
-            decoder = setup.decoders.of(column)
+            decoder, size = setup.decoders.of(column), scene.size_of(column.name)
             if has_device and decoder.parts(decoder.shape(scene)):
                 on_device.append(decoder)
-            if decoder.codec.reductions and not setup.recipe.is_idle:
-                shrinking = geometry().reduction.reshape(len(shots), len(frames), 2)[number].min()
-                shrinking *= scene.size_of(column.name)[1] / scene.info.size[1]
-                if fitting := [
-                    f for f in decoder.codec.reductions if f * OVERSAMPLING <= shrinking
-                ]:
-                    reduced.append((column.name, max(fitting)))
+            if decoder.codec.reductions and not setup.recipe.is_idle and size == scene.info.size:
+                least = geometry().reduction.reshape(len(shots), -1)[number].min()
+                if factors := [f for f in decoder.codec.reductions if _suits(f, size, least)]:
+                    reduced.append((column.name, max(factors)))
         forms.append(Form(tuple(on_device), tuple(reduced)))
     return forms
+
+
+def _suits(factor: int, source: Size, shrinking: float) -> bool:
+    divides = not (source[0] % factor or source[1] % factor)
+    return factor * OVERSAMPLING <= shrinking and (divides or factor >= ALWAYS_PAYS)

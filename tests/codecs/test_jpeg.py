@@ -153,7 +153,14 @@ def test_reduced_decoding_keeps_the_labels_true(tmp_path, monkeypatch, factors, 
         monkeypatch.setattr(prefetch, "make_transfer", Transfer)
     wavy_dataset(tmp_path, size)
     cropped = {"crop": 0.05, "crop_chance": 1, "flip": True, "flip_chance": 1}
-    for output, factor in {(240, 320): 1, (150, 200): 2, (75, 90): 4, (39, 52): 8}.items():
+    half = 2 if size == (480, 640) else 1  # for an odd side it would not pay
+    for output, factor in {
+        (240, 320): 1,
+        (150, 200): half,
+        (149, 190): half,
+        (75, 90): 4,
+        (39, 52): 8,
+    }.items():
         for augment in (None, cropped):
             factors.clear()
             (batch,) = ClipLoader(tmp_path, size=output, augment=augment, device="cpu")
@@ -164,8 +171,8 @@ def test_reduced_decoding_keeps_the_labels_true(tmp_path, monkeypatch, factors, 
             errors = found - waves(positions)
 
             assert factors == [factor] * (factor > 1)
-            for half in (np.s_[len(found) // 2 :], np.s_[:, found.shape[1] // 2 :]):
-                shift = (errors * slopes)[half].sum((0, 1)) / (slopes**2)[half].sum((0, 1))
+            for part in (np.s_[len(found) // 2 :], np.s_[:, found.shape[1] // 2 :]):
+                shift = (errors * slopes)[part].sum((0, 1)) / (slopes**2)[part].sum((0, 1))
                 assert np.abs(shift).max() < 0.05 * size[0] / output[0]  # of an output pixel
 
 
