@@ -96,6 +96,7 @@ def geometry(folder: Path, files: list[Path], frames: int = 32) -> None:
             bare: bare_decompression(compact, 4),
             "compact, all fields": ours(compact, 120, fields=ALL_FIELDS),
             "zstd, all fields": ours(zstd, 120, fields=ALL_FIELDS),
+            "zstd, all fields, the host's share": ours(zstd, 120, "meta", fields=ALL_FIELDS),
         }
     )
     report(rates, A=A)

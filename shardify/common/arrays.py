@@ -1,5 +1,7 @@
 """Names for the array types."""
 
+import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,10 @@ AnyArray = Any
 
 Size = tuple[int, int]
 """(H, W)"""
+
+
+def module_of(values: AnyArray) -> ModuleType:
+    return np if isinstance(values, np.ndarray) else sys.modules["torch"]
 
 
 def as_type(values: AnyArray, dtype: Any) -> AnyArray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify.common.arrays import AnyArray, Array, Pixels, Size, as_type
+from shardify.common.arrays import AnyArray, Array, Pixels, Size, as_type, module_of
 from shardify.common.errors import SettingError
 from shardify.kinds.base import Conventions, MapKind, require
 from shardify.kinds.mapping import PixelMapping
@@ -43,11 +43,15 @@ class Depth(MapKind):
     def loaded_dtype(self, stored: np.dtype[np.generic]) -> np.dtype[np.float32]:
         return np.dtype(np.float32)
 
-    def to_convention(self, stored: Array, out: Array) -> None:
-        np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
+    def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
+        """In place, it takes a torch tensor too."""
+        if stored is out:
+            out /= self.units_per_metre
+        else:
+            np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
         known = out > 0
         known &= out <= self.max_depth_m
-        bits = out.view(np.uint32)
+        bits = out.view(module_of(out).int32)
         bits *= known  # on the bits, to clear NaN too
 
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:

@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from shardify.common.arrays import AnyArray, Array, Pixels, Size
+from shardify.common.arrays import AnyArray, Array, Pixels, Size, module_of
 from shardify.common.settings import one_of
 from shardify.kinds.base import Conventions, MapKind, NormalAxes, require
 from shardify.kinds.mapping import PixelMapping
@@ -36,13 +36,16 @@ class Normal(MapKind):
             raise ValueError(f"has components of up to {largest:g}; give unit vectors")
         return array
 
-    def to_convention(self, stored: Array, out: Array) -> None:
-        sign = -1 if self.axes == "right-up-backward" else 1
+    def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
+        """It takes torch tensors too."""
+        xp = module_of(out)
         # Whole rows at a time: NumPy is slow on an innermost axis of three.
-        row_of_signs = np.tile(np.array([1, sign, sign], np.float32), out.shape[1])
-        np.multiply(stored.reshape(len(out), -1), row_of_signs, out=out.reshape(len(out), -1))
-        if not (finite := np.isfinite(out)).all():
-            bits = out.view(np.uint32)
+        row_of_signs = xp.full_like(out[:1], -1 if self.axes == "right-up-backward" else 1)
+        row_of_signs[..., 0] = 1
+        xp.multiply(stored, row_of_signs, out=out)
+        finite = xp.isfinite(out)
+        if xp is not np or not finite.all():  # asking a device would wait for it
+            bits = out.view(xp.int32)
             bits *= finite
 
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:

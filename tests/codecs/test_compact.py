@@ -219,8 +219,11 @@ def mix(tmp_path_factory):
 
     tiny = chance.uniform(1e-50, 1.001e-50, SIZE)
     frames = [frame(), frame(9), frame(length=0.5), frame(depth=None), frame(depth=tiny), frame()]
+    frames[-1].arrays["normal"][0, 0] = np.nan
+    source = Listed(a=frames)
+    source.conventions = shardify.Conventions(normal_axes="right-up-backward")
     return [
-        convert(Listed(a=frames), tmp_path_factory.mktemp(codec), arrays=codec)
+        convert(source, tmp_path_factory.mktemp(codec), arrays=codec)
         for codec in ("compact", "npy", "zstd")
     ]
 
@@ -245,10 +248,11 @@ def test_device_finishes_a_mix_of_codecs_to_the_same_bits(mix, monkeypatch, devi
             normals = batch["normal"][clip, time].movedim(0, -1)
             assert np.array_equal(normals.cpu(), expected["normal"])
 
-    small = [upload for upload in uploads if "normal" not in upload]
-    assert small and all(u["normal.planes"] == u["depth.planes"] == torch.int8 for u in small)
+    assert {upload.get("normal.planes") for upload in uploads} == {torch.int8, None, torch.uint8}
+    assert not any({"normal", "normal.planes"} <= upload.keys() for upload in uploads)
 
 
-def test_nothing_is_read_back_from_the_device(mix):
-    (batch,) = ClipLoader(mix[0], fields="depth normal", clip_length=6, device="meta")
+@pytest.mark.parametrize("place", [0, 2])
+def test_nothing_is_read_back_from_the_device(mix, place):
+    (batch,) = ClipLoader(mix[place], fields="depth normal", clip_length=6, device="meta")
     assert batch["normal"].is_meta and batch["normal"].shape == (1, 6, 3, *SIZE)

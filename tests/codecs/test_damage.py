@@ -36,6 +36,7 @@ CASES = {
     "compact normals": (directions(CHANCE, SIZE), "compact"),
     "compact lengths": (directions(CHANCE, SIZE) * 0.5, "compact"),
     "zstd": (DEPTH, "zstd"),
+    "zstd normals": (directions(CHANCE, SIZE), "zstd"),
     "jpeg": (CHANCE.integers(0, 256, (*SIZE, 3), np.uint8), "jpeg", "colour"),
 }
 
@@ -80,7 +81,8 @@ def test_every_cut_is_refused(case):
             loaded(decoder, sound[:end], array.shape)
 
 
-@pytest.mark.parametrize("case", ["compact depth", "compact normals"])
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("case", ["compact depth", "compact normals", "zstd", "zstd normals"])
 def test_last_step_takes_any_bytes_and_is_the_same_in_torch(case):
     array, decoder = CASES[case][0], decoder_for(*CASES[case])
     codec, chance = decoder.codec, np.random.default_rng(2)
