@@ -112,11 +112,12 @@ def test_max_side_leaves_a_jpeg_a_jpeg(tmp_path):
     [
         (as_file(picture())[:-60], {}, "frame 0.*the JPEG is corrupt"),
         (as_file(picture((56, 40))), {}, r"\(56, 40\), but its camera's"),
+        (as_file(picture(), "bmp"), {}, "not a PNG or a JPEG"),
         (picture(), {"jpeg": 0}, "jpeg"),
         (picture(), {"jpeg": 90, "png": "keep"}, "Drop one"),
         (picture(), {"arrays": "compact", "normals": "float16"}, "Drop one"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_refusals(tmp_path, rgb, options, message):
     with pytest.raises(ShardifyError, match=message):
