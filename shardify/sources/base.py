@@ -82,7 +82,7 @@ class VideoPicture(ABC):
 @dataclass(frozen=True, eq=False)
 class Frame:
     rgb: bytes | Array | VideoPicture
-    """A PNG file, (H, W, 3) uint8 pixels, or one of `video_pictures`."""
+    """A PNG or JPEG file, (H, W, 3) uint8 pixels, or one of `video_pictures`."""
     camera: Camera
     arrays: Mapping[str, ArrayLike | None] = field(default_factory=dict)
     """By field: the standard ones, and those in the source's `kinds`. Any may be missing."""

@@ -226,13 +226,17 @@ def test_a_source_that_drops_pictures_is_refused(tmp_path, change):
         kept(tmp_path, film(), change=change)
 
 
-def test_pictures_beside_video_in_one_group(tmp_path):
+@pytest.mark.parametrize("jpeg", [None, 95])
+def test_pictures_beside_video_in_one_group(tmp_path, jpeg):
     still = np.full((48, 64, 3), 7, np.uint8)
-    dataset = kept(tmp_path, film(), change=lambda pictures: itertools.chain([still], pictures))
+    dataset = kept(
+        tmp_path, film(), change=lambda pictures: itertools.chain([still], pictures), jpeg=jpeg
+    )
     expected = np.concatenate([[still], played(film())])
     (batch,) = ClipLoader(dataset, clip_length=41, dtype=torch.uint8)
     assert np.array_equal(batch["rgb"][0].movedim(1, -1), expected)
     assert np.array_equal([shardify.open(dataset)["a", n]["rgb"] for n in (0, 5)], expected[[0, 5]])
+    assert not verify(dataset, deep=True, progress=False)
 
 
 def without_reordering(packets):
