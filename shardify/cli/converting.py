@@ -39,11 +39,22 @@ def convert(
         str | None,
         Option(metavar="fast|keep", help="Repack losslessly, or copy the bytes.  [default: fast]"),
     ] = None,
+    jpeg: Annotated[
+        int | None, Option(metavar="QUALITY", help="Store pictures as JPEG, such as 95.")
+    ] = None,
     arrays: Annotated[
-        str | None, Option(metavar="npy|zstd", help="zstd is lossless and smaller.  [default: npy]")
+        str | None,
+        Option(
+            metavar="npy|zstd|compact",
+            help="zstd is lossless; compact rounds depth and normals a little.  [default: npy]",
+        ),
     ] = None,
     normals: Annotated[
         str | None, Option(metavar="source|float16", help="float16 halves them.  [default: source]")
+    ] = None,
+    video: Annotated[
+        str | None,
+        Option(metavar="png|keep", help="Decode videos, or copy their packets.  [default: png]"),
     ] = None,
     max_side: Annotated[
         int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
@@ -83,8 +94,8 @@ def convert(
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         sys.exit(130)
     if outcome.status == "planned":
-        resized = load_options(config, {"max_side": max_side}).max_side is not None
-        _print_plan(outcome.groups, resized=resized)
+        chosen = load_options(config, {"max_side": max_side, "video": video})
+        _print_plan(outcome.groups, resized=bool(chosen.max_side) or chosen.video == "keep")
     elif outcome.manifest is None:
         print(f"This part is done. The last to finish writes the manifest of {dest}.")
     else:
@@ -120,7 +131,7 @@ def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
     if not resized and any(f.path.lower().endswith(".mp4") for s in scenes for f in s.files[:1]):
         print(
             f"Warning: full-size PNGs are far larger than the videos: about {size}. "
-            "--max-side 1280 or --only-split val stores less.",
+            "--video keep, --max-side 1280 or --only-split val stores less.",
             file=sys.stderr,
         )
 

@@ -32,9 +32,11 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shard_size: int | float | str = "1GB"
     workers: Positive | None = None
     png: Literal["fast", "keep"] = "fast"
+    jpeg: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
     arrays: str = "npy"
     normals: Literal["source", "float16"] = "source"
     max_side: Positive | None = None
+    video: Literal["png", "keep"] = "png"
     split: str | tuple[float, ...] | None = None
     split_seed: int = 42
     only_split: str | None = None
@@ -48,7 +50,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.png, self.arrays, self.normals, self.max_side)
+        return Encoding(self.png, self.arrays, self.normals, self.max_side, self.jpeg, self.video)
 
     @property
     def shard_bytes(self) -> int:
@@ -99,5 +101,17 @@ def load_options(config: Location | Mapping[str, Any] | None, given: Mapping[str
     if options.png == "keep" and options.max_side:
         raise SettingError(
             "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."
+        )
+    if options.video == "keep" and options.max_side:
+        raise SettingError(
+            "--video keep cannot keep a video that --max-side resizes. Drop one of them; the "
+            "loader's `size=` resizes too."
+        )
+    if options.png == "keep" and options.jpeg:
+        raise SettingError("--png keep cannot keep a PNG that --jpeg replaces. Drop one of them.")
+    if options.arrays == "compact" and options.normals == "float16":
+        raise SettingError(
+            "--normals float16 would add to the error of --arrays compact, and save nothing. "
+            "Drop one of them."
         )
     return options
