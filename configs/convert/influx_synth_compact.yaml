@@ -1,4 +1,3 @@
 # InFlux-Synth with its sharp geometry, small enough to stream.
 fields: [rgb, camera, depth_sharp, normal_sharp]
-arrays: zstd
-normals: float16
+arrays: compact

@@ -24,7 +24,7 @@ def make_setup(
 ) -> Setup:
     groups = {id(scene.group): scene.group for scene in plan.scenes()}
     caches = {
-        dataset: Cache(cache_dir, cache_bytes, dataset.manifest.checksum)
+        dataset: Cache(cache_dir, cache_bytes, dataset.manifest.first_checksum)
         for dataset in plan.datasets
         if cache_dir
     }

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import shardify
 from shardify.cli.inspecting import Workers, print_table
 from shardify.common.settings import format_size
-from shardify.convert.options import load_options
+from shardify.convert.estimate import Estimate
 from shardify.convert.plan import GroupPlan
 from shardify.manage.copy import copy as copy_dataset
 from shardify.manage.describe import describe
@@ -64,9 +64,10 @@ def convert(
     ] = None,
     split_seed: Annotated[int | None, Option(help="[default: 42]")] = None,
     only_split: Annotated[str | None, Option(metavar="NAME", help="Convert one split.")] = None,
+    add: Annotated[bool, Option("--add", help="Add new scenes to a finished DEST.")] = False,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Finish without the bad scenes.")] = False,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the plan, and write nothing.")
+        bool, Option("--dry-run", help="Print the plan and its size; write nothing.")
     ] = False,
     part: Annotated[str | None, Option(metavar="K/N", help="Do one of N jobs' share.")] = None,
     executor: Annotated[str | None, Option(metavar="local|ray", help="[default: local]")] = None,
@@ -81,7 +82,7 @@ def convert(
         str | None, Option(metavar="FILE.yaml", help="These options, by name.")
     ] = None,
 ) -> None:
-    """Convert a release into shards. Run it again to finish or mend them."""
+    """Convert a release, or a dataset, into shards. Run it again to finish or mend them."""
     # A flag that is not given leaves the config file's value alone.
     options = {
         k: v
@@ -93,9 +94,8 @@ def convert(
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         sys.exit(130)
-    if outcome.status == "planned":
-        chosen = load_options(config, {"max_side": max_side, "video": video})
-        _print_plan(outcome.groups, resized=bool(chosen.max_side) or chosen.video == "keep")
+    if outcome.estimate:
+        _print_plan(outcome.groups, outcome.estimate)
     elif outcome.manifest is None:
         print(f"This part is done. The last to finish writes the manifest of {dest}.")
     else:
@@ -103,7 +103,7 @@ def convert(
         lead = {
             "converted": f"Converted to {dest}",
             "rebuilt": f"Rebuilt the missing files of {dest}",
-            "extended": f"Added the mended scenes to {dest}",
+            "extended": f"Added scenes to {dest}",
             "unchanged": f"Nothing to do; {dest} is already complete",
         }[outcome.status]
         print(
@@ -114,7 +114,10 @@ def convert(
             print(f"Skipped {name}: {cause}", file=sys.stderr)
 
 
-def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
+def _print_plan(groups: Sequence[GroupPlan], estimate: Estimate) -> None:
+    if not groups:
+        print("There is no scene to add.")
+        return
     print_table(
         [
             ("Scene", "Split", "Fields"),
@@ -122,18 +125,13 @@ def _print_plan(groups: Sequence[GroupPlan], *, resized: bool) -> None:
         ]
     )
     scenes = [scene for group in groups for scene in group.scenes]
-    size = format_size(sum(group.estimated_bytes for group in groups))
+    size, tried = format_size(estimate.size), estimate.frames_tried
+    basis = f"from encoding {tried:,} frames" if tried else "a rough guess, from the listing"
     scratch = format_size(max(scene.scratch_bytes for scene in scenes))
     print(
-        f"\n{len(scenes):,} scenes in {len(groups):,} groups: about {size} of shards, "
+        f"\n{len(scenes):,} scenes in {len(groups):,} groups: about {size} of shards ({basis}), "
         f"and {scratch} of scratch space or more."
     )
-    if not resized and any(f.path.lower().endswith(".mp4") for s in scenes for f in s.files[:1]):
-        print(
-            f"Warning: full-size PNGs are far larger than the videos: about {size}. "
-            "--video keep, --max-side 1280 or --only-split val stores less.",
-            file=sys.stderr,
-        )
 
 
 def copy(

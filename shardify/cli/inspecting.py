@@ -1,17 +1,17 @@
 """The commands that only read a dataset's files."""
 
 import json
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shardify.common.errors import DamagedDataError
 from shardify.common.settings import format_size
-from shardify.format.dataset import read_manifest
-from shardify.manage.describe import describe
+from shardify.format import Dataset
+from shardify.format.fields import field_of
+from shardify.manage.describe import describe, with_column_bytes
 from shardify.manage.verify import verify as verify_dataset
-from shardify.storage import open_store
 
 Dest = Annotated[str, Argument(metavar="DEST", help="A dataset: a path, s3://... or hf://...")]
 Workers = Annotated[int | None, Option(min=1, help="Threads.  [default: all cores]")]
@@ -28,7 +28,7 @@ def info(
     dest: Dest, as_json: Annotated[bool, Option("--json", help="For programs.")] = False
 ) -> None:
     """Describe a dataset."""
-    summary = describe(read_manifest(open_store(dest)))
+    summary = describe(with_column_bytes(Dataset(dest)))
     if as_json:
         print(json.dumps(summary, indent=2))
         return
@@ -42,8 +42,21 @@ def info(
         scenes, frames, shards = (f"{part[key]:,}" for key in ("scenes", "frames", "shards"))
         rows.append((name, scenes, frames, shards, format_size(part["bytes"]), ", ".join(fields)))
     print_table(rows)
+    print()
+    print_table([("Field", "A frame", "Stored as"), *_field_rows(summary)])
     for name, cause in summary["skipped"].items():
         print(f"Skipped {name}: {cause}")
+
+
+def _field_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    for field, size in summary["bytes_per_frame"].items():
+        columns = [column for name, column in summary["columns"].items() if field_of(name) == field]
+        words = [" and ".join(dict.fromkeys(column["codec"] for column in columns))]
+        for measure, bound in columns[0].get("within", {}).items():
+            words.append(f"within {bound:g} ({measure.replace('_', ' ')})")
+        if columns[0].get("unbounded"):
+            words.append("rounded, with no known bound")
+        yield field, format_size(size), ", ".join(words)
 
 
 def verify(

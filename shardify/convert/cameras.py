@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardify.common.arrays import Array, Floats
-from shardify.format.cameras import STORED_SHAPES
+from shardify.format.cameras import STORED_SHAPES, parameter_count
 from shardify.lenses import LENSES, MAX_PARAMETERS
 from shardify.sources import Camera
 
@@ -14,8 +14,6 @@ ROUND_OFF = 1e-6
 ROTATION_TOLERANCE = 1e-3
 LARGEST = float(np.finfo(np.float32).max)
 """Batches hold float32."""
-
-_parameter_counts: dict[str, int] = {}
 
 
 def camera_values(camera: Camera) -> dict[str, Array]:
@@ -49,12 +47,6 @@ def padded(values: dict[str, Array], name: str) -> Floats:
     if not name.startswith("distortion"):
         return values[name]
     return np.concatenate([values[name], np.zeros(MAX_PARAMETERS - len(values[name]))])
-
-
-def parameter_count(lens: str) -> int:
-    if lens not in _parameter_counts:
-        _parameter_counts[lens] = len(LENSES.find(lens).parameter_names())
-    return _parameter_counts[lens]
 
 
 def _numbers(given: Any, shape: tuple[int, ...]) -> Floats:

@@ -17,6 +17,7 @@ def copied_details(given: SceneDetails) -> SceneDetails:
             given,
             lacks=msgspec.convert(plain(given.lacks), tuple[str, ...]),
             bound_frames=msgspec.convert(plain(given.bound_frames), tuple[int, ...] | None),
+            original_size=msgspec.convert(plain(given.original_size), tuple[int, int] | None),
             notes=msgspec.msgpack.decode(
                 msgspec.msgpack.encode(plain(given.notes)), type=SceneNotes | None
             ),

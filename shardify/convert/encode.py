@@ -19,10 +19,11 @@ from shardify.codecs.video import Video
 from shardify.common.arrays import Array, Size
 from shardify.common.errors import SettingError
 from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
-from shardify.convert.cameras import camera_values, parameter_count
+from shardify.convert.cameras import camera_values
 from shardify.convert.declare import columns_of, declare_columns
 from shardify.convert.jpegs import as_jpeg, picture_column
 from shardify.format import Column
+from shardify.format.cameras import parameter_count
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
 from shardify.format.index import checksum
 from shardify.format.manifest import Encoding
@@ -30,6 +31,7 @@ from shardify.kinds import MapKind
 from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
+from shardify.sources.dataset import StoredArray
 from shardify.sources.video import DecodedPicture, KeptPicture
 
 
@@ -119,7 +121,11 @@ class Encoder:
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
                     array = kind.resized(array, size)
                 field_sizes[name] = array.shape[:2]
-            cells[name] = self._cell(name, array)
+            given = frame.arrays.get(name)
+            if isinstance(given, StoredArray) and given.column.is_rounded:
+                cells[name] = self._cell_of_rounded(name, array, given)
+            else:
+                cells[name] = self._cell(name, array)
         return Sample(cells, camera, frame.camera.lens, size, original, field_sizes)
 
     def _picture(self, frame: Frame) -> tuple[Any, Size]:
@@ -196,6 +202,19 @@ class Encoder:
         spans = [(a, b - a, checksum(data[a:b])) for a, b in pairwise(bounds.tolist())]
         pieces = np.array(spans, np.uint64), needs
         return Cell(column, picture.run.data, frames=len(needs), kept=picture, pieces=pieces)
+
+    def _cell_of_rounded(self, name: str, array: Array, stored: StoredArray) -> Cell:
+        """Its bound holds only while its values stay as they are."""
+        was, is_resized = stored.column, array.shape != stored.array.shape
+        column = self.columns[name]
+        if column.within and column.codec == was.codec and stored.member and not is_resized:
+            return Cell(replace(was, gaps=False), bytes(stored.member))
+        cell = self._cell(name, array)
+        if is_resized or column.within or np.dtype(cell.column.dtype) != array.dtype:
+            cell.column = replace(cell.column, within={}, unbounded=True)
+        else:
+            cell.column = replace(cell.column, within=was.within, unbounded=was.unbounded)
+        return cell
 
     def _cell(self, name: str, array: Array) -> Cell:
         codec = self.codecs[name]

@@ -1,48 +1,72 @@
 """Putting more scenes into a finished dataset: in new groups, and then a new manifest."""
 
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
-from shardify.convert.finish import write_manifest
+from shardify.convert.declare import declare_columns
+from shardify.convert.finish import bad_scenes, write_manifest
+from shardify.convert.group import GroupResult
 from shardify.convert.job import Job
-from shardify.convert.ledger import DestinationError
+from shardify.convert.ledger import DestinationError, refusal
+from shardify.convert.plan import plan_additions
 from shardify.convert.resume import convert_groups, results_of
 from shardify.format import Manifest
 from shardify.format.manifest import FORMAT_VERSION
-from shardify.manage.publish import CARD, dataset_card
+from shardify.format.schema import Schema
+from shardify.sources import SourceError
 from shardify.sources.base import stand_in_for
+
+
+def new_scenes(job: Job, manifest: Manifest) -> set[str]:
+    """Those of the job's that the dataset does not hold."""
+    return job.plan_of_scene.keys() - {s.name for group in manifest.groups for s in group.scenes}
 
 
 def check_extendable(job: Job, manifest: Manifest, names: Collection[str]) -> None:
     lead = f"{job.store.url} lacks scenes that are sound now, such as {min(names)}"
+    if job.options.add:
+        lead = f"{job.store.url} lacks {min(names)}"
     if manifest.format_version < FORMAT_VERSION:
         raise DestinationError(
-            f"{lead}, and its format version, {manifest.format_version}, takes no more. "
-            "It is whole otherwise. Convert to a new destination to have them."
+            f"{lead}, and its format version, {manifest.format_version}, takes no more. It is "
+            f"whole otherwise. Convert to a new destination: `shardify convert {job.store.url} "
+            "NEW` makes a copy that takes --add."
         )
     if job.options.part_numbers[1] > 1:
         raise DestinationError(f"{lead}. Run the command once without --part to add them.")
+    # The stored scenes that the source has lost can no longer vouch for these.
+    if dropped := [field for field in manifest.fields if field not in job.identity.fields]:
+        raise refusal(job.store, "another dataset", f"it has {dropped[0]}, which is now left out")
+    declared = declare_columns(job.source, job.options.arrays)
+    for name, column in Schema(manifest.groups).columns.items():
+        if name in declared and declared[name].make_kind() != column.make_kind():
+            raise refusal(job.store, "other data", f"the kind or the units of {name} differ")
 
 
 def extend(job: Job, manifest: Manifest, names: Collection[str]) -> Manifest:
     """Needs the job's lock. No stored file changes, so whoever reads the dataset can go on."""
-    numbers: Counter[str] = Counter()
-    for group in manifest.groups:
-        numbers[group.split] = max(numbers[group.split], int(group.name.partition("/")[2]) + 1)
-    plans = []
-    for plan in job.plans:
-        if (new := plan.narrowed(names)).scenes:
-            plans.append(replace(new, name=f"{plan.split}/{numbers[plan.split]:05d}"))
-            numbers[plan.split] += 1
-
-    convert_groups(job, plans, job.ledger.records(), job.files())
+    plans = plan_additions(manifest, job.plans, names, job.options)
+    # Work in doubt is redone. To refuse it would leave no remedy but deleting the whole dataset.
+    proven = {
+        group: record
+        for group, record in job.ledger.records().items()
+        if all(stamp and stamp == job.stamps.get(name) for name, stamp in record.stamps.items())
+    }
+    convert_groups(job, plans, proven, job.files())
     results = results_of(plans, job.ledger.records())
+    bad = {name: cause for result in results for name, cause in result.bad.items()}
+    if bad and not job.options.skip_bad:
+        raise bad_scenes(bad, len(names))
+    _check_meshes(manifest, results)
     replaced = {*names, *map(stand_in_for, names)}
     skipped = {name: cause for name, cause in manifest.skipped.items() if name not in replaced}
-    skipped |= {name: cause for result in results for name, cause in result.bad.items()}
-    extended = write_manifest(job, results, skipped, manifest)
-    # A card names every group. One that its owner has written or edited is kept.
-    if job.store.is_hub and job.store.read(CARD) == dataset_card(manifest).encode():
-        job.store.write(CARD, dataset_card(extended).encode())
-    return extended
+    return write_manifest(job, results, skipped | bad, manifest)
+
+
+def _check_meshes(manifest: Manifest, results: Sequence[GroupResult]) -> None:
+    stored = {mesh.name: mesh for mesh in manifest.meshes}
+    for mesh in (mesh for result in results for mesh in result.meshes):
+        if stored.get(mesh.name, mesh) != mesh:
+            raise SourceError(
+                f"The mesh {mesh.name} has changed in the source, and the dataset's tracks need "
+                "the old one. No scene was added. Restore it, or convert to a new destination."
+            )

@@ -3,11 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from shardify.convert.arguments import extras_of
 from shardify.convert.group import GroupResult
 from shardify.convert.job import Job
-from shardify.convert.receipts import keep_stamps
+from shardify.convert.receipts import keep_stamps, proven_stamps
 from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
 from shardify.format.manifest import FORMAT_VERSION, MANIFEST, GroupInfo, encode_manifest
@@ -37,16 +38,27 @@ def write_manifest(
         groups=groups,
         meshes=tuple(meshes[name] for name in sorted(meshes)),
         skipped=dict(sorted(skipped.items())),
-        extras=extras_of(job.source),
+        extras=merged_extras(base.extras if base else {}, extras_of(job.source)),
+        earlier=(*base.earlier, base.checksum) if base else (),
     )
     job.ledger.remove_leftovers(
         job.files().keys() - {MANIFEST, *(f.path for f in manifest.files())}
     )
-    seal(job.store, encode_manifest(manifest))
+    seal(job.store, encode_manifest(manifest), base)
     manifest = read_manifest(job.store)
-    keep_stamps(manifest, (job.stamps[scene.name] for group in groups for scene in group.scenes))
+    keep_stamps(
+        manifest, (job.stamps.get(scene.name) for group in groups for scene in group.scenes)
+    )
+    if base:
+        keep_stamps(manifest, proven_stamps(base))
     _report_gaps(results)
     return manifest
+
+
+def merged_extras(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Nothing is dropped, since the source may have lost the files of the older scenes."""
+    both = [key for key in new if isinstance(new[key], dict) and isinstance(stored.get(key), dict)]
+    return stored | new | {key: merged_extras(stored[key], new[key]) for key in both}
 
 
 def stored_fields(job: Job, groups: Collection[GroupInfo]) -> tuple[str, ...]:

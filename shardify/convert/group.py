@@ -15,7 +15,7 @@ from shardify.convert.pack import Create, Packer
 from shardify.convert.plan import GroupPlan
 from shardify.convert.scene import ConvertedScene, SceneReader
 from shardify.format import Column, tar
-from shardify.format.index import IndexFile, encode_index
+from shardify.format.index import Index, IndexFile, encode_index
 from shardify.format.manifest import GroupInfo, MeshInfo, StoredFile
 from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import reading
@@ -106,9 +106,13 @@ class GroupConverter:
             shards = packer.finish()
         columns = tuple(found[name] for name in self._encoder.columns if name in found)
         notes = {scene.info.name: scene.notes for scene in converted if scene.notes}
-        index = self._write_index(packer.index.build(columns, notes))
+        index = packer.index.build(columns, notes)
+        file, sizes = (
+            self._write_index(index),
+            Index(index, [shard.path for shard in shards]).column_bytes,
+        )
         infos = tuple(scene.info for scene in converted)
-        return GroupInfo(plan.name, plan.split, columns, index, shards, infos), {}
+        return GroupInfo(plan.name, plan.split, columns, file, shards, infos, sizes), {}
 
     def _write_index(self, index: IndexFile) -> StoredFile:
         path, data = tar.index_path(self._plan.name), self._encode_index(index)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardify.common.arrays import Array
-from shardify.convert.cameras import padded, parameter_count
+from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
 from shardify.format import Column
-from shardify.format.cameras import STORED_SHAPES
+from shardify.format.cameras import STORED_SHAPES, parameter_count
 from shardify.format.index import IndexFile, Members, PackedArray, PieceTables
 from shardify.format.notes import SceneNotes
 

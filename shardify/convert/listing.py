@@ -108,6 +108,7 @@ def _checked(scene: object) -> Scene:
         scene,
         name=str(scene.name),  # NumPy's strings are a subclass that JSON does not take
         split=scene.split and str(scene.split),
+        split_id=scene.split_id and str(scene.split_id),
         sequence=scene.sequence and str(scene.sequence),
         fields=fields,
         expected_frames=None if frames is None else float(frames),

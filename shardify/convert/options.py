@@ -40,6 +40,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     split: str | tuple[float, ...] | None = None
     split_seed: int = 42
     only_split: str | None = None
+    add: bool = False
     skip_bad: bool = False
     dry_run: bool = False
     part: str | None = None

@@ -9,7 +9,7 @@ from shardify.common.errors import SettingError
 from shardify.convert.declare import declare_columns
 from shardify.convert.encode import reduced_size
 from shardify.convert.options import Options
-from shardify.format import Column
+from shardify.format import Column, Manifest
 from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Scene, Source, SourceError
@@ -18,6 +18,7 @@ from shardify.sources.base import USUAL_FRAMES, USUAL_SIZE
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""
 MAX_GROUPS = 5000
+VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".mov")
 
 BYTES_PER_PIXEL = {"colour": 1.5, "depth": 4, "normal": 12, "labels": 1, "smooth": 4, "flow": 8}
 """By kind, before compression."""
@@ -25,6 +26,9 @@ TRACK_BYTES_PER_PIXEL = 1.3
 PACKED_SHARE = 0.6
 SHARE_OF_CODEC = {"npy": 1, "png": 1, "compact": 0.13}
 JPEG_SHARE = 0.2
+
+Alike = dict[tuple[str, tuple[str, ...]], list[Scene]]
+"""Scenes by their split and their fields."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +75,7 @@ def plan_groups(
             f"--only-split {options.only_split}: the source has no such scenes. "
             f"Choose one of {', '.join(sorted(set(splits)))}."
         )
-    alike: dict[tuple[str, tuple[str, ...]], list[Scene]] = defaultdict(list)
+    alike: Alike = defaultdict(list)
     for scene, split in zip(scenes, splits, strict=True):
         if options.only_split in (None, split):
             foretold = {*BASE_FIELDS, *(scene.fields or source.kinds)}
@@ -84,9 +88,35 @@ def plan_groups(
         for (_, fields), members in alike.items()
         for scene in members
     }
+    return _grouped(alike, estimates, wanted, options, Counter())
+
+
+def plan_additions(
+    manifest: Manifest, plans: Sequence[GroupPlan], names: Collection[str], options: Options
+) -> list[GroupPlan]:
+    """Those scenes of the `plans`, in full groups of their own that follow the dataset's."""
+    numbers: Counter[str] = Counter()
+    for group in manifest.groups:
+        numbers[group.split] = max(numbers[group.split], int(group.name.partition("/")[2]) + 1)
+    alike: Alike = defaultdict(list)
+    estimates: dict[Scene, int] = {}
+    for plan in plans:
+        if (new := plan.narrowed(names)).scenes:
+            alike[new.split, new.fields] += new.scenes
+            estimates |= zip(new.scenes, new.estimates, strict=True)
+    return _grouped(alike, estimates, plans[0].wanted, options, numbers)
+
+
+def _grouped(
+    alike: Alike,
+    estimates: dict[Scene, int],
+    wanted: tuple[str, ...],
+    options: Options,
+    numbers: Counter[str],
+) -> list[GroupPlan]:
+    """`numbers` are those of each split's first group."""
     target = max(SHARDS_PER_GROUP * options.shard_bytes, sum(estimates.values()) // MAX_GROUPS)
     groups: list[GroupPlan] = []
-    numbers: Counter[str] = Counter()
     for (split, fields), members in sorted(alike.items(), key=lambda item: item[0]):
         for run in _runs(members, estimates, target):
             name, sizes = f"{split}/{numbers[split]:05d}", tuple(estimates[scene] for scene in run)
@@ -99,8 +129,7 @@ def estimate_bytes(
     scene: Scene, fields: Iterable[str], columns: Mapping[str, Column], encoding: Encoding
 ) -> int:
     per_pixel = 0.0
-    videos = [file for file in scene.files if file.path.lower().endswith((".mp4", ".mov"))]
-    kept = sum(file.size for file in videos) if encoding.video == "keep" else 0
+    kept = kept_bytes(scene, encoding)
     for field in (field for field in fields if field != "rgb" or not kept):
         if column := columns.get("binding" if field == "tracks" else field):
             size = TRACK_BYTES_PER_PIXEL if field == "tracks" else _bytes_per_pixel(column)
@@ -112,6 +141,14 @@ def estimate_bytes(
     height, width = reduced_size(scene.expected_size or USUAL_SIZE, encoding.max_side)
     frames = USUAL_FRAMES if scene.expected_frames is None else scene.expected_frames
     return max(1, kept + round(frames * height * width * per_pixel))
+
+
+def kept_bytes(scene: Scene, encoding: Encoding) -> int:
+    """Of its videos or JPEG files, if they are stored as they are."""
+    suffixes = VIDEO_SUFFIXES if encoding.video == "keep" else ()
+    if not (encoding.jpeg or encoding.max_side):
+        suffixes += (".jpg", ".jpeg")
+    return sum(file.size for file in scene.files if file.path.lower().endswith(suffixes))
 
 
 def _bytes_per_pixel(column: Column) -> float:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardify.convert.cameras import padded, parameter_count
+from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
 from shardify.convert.executors import start_workers
 from shardify.convert.group import GroupConverter, Workers
@@ -19,7 +19,7 @@ from shardify.convert.ledger import DestinationError, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.convert.scene import ConvertedScene
-from shardify.format.cameras import STORED_SHAPES
+from shardify.format.cameras import STORED_SHAPES, parameter_count
 from shardify.format.dataset import StoredScene, read_index, scenes_of
 from shardify.format.fields import split_key
 from shardify.format.index import Index
@@ -76,7 +76,7 @@ def scene_difference(now: SceneInfo, was: SceneInfo) -> str | None:
     if set(now.fields) != set(was.fields):
         return f"its fields were {', '.join(was.fields)}"
     for name in SceneInfo.__struct_fields__:
-        if name != "fields" and getattr(now, name) != getattr(was, name):
+        if name not in ("fields", "split_id") and getattr(now, name) != getattr(was, name):
             return f"its {name} was {getattr(was, name)}, now {getattr(now, name)}"
     return None
 

@@ -1,7 +1,7 @@
 """A finished destination: see that it is this job's, and give it back what it lacks."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,11 +13,11 @@ from shardify.common.errors import BusyError
 from shardify.convert import recheck
 from shardify.convert.arguments import extras_of
 from shardify.convert.executors import Writing
-from shardify.convert.extend import check_extendable, extend
-from shardify.convert.finish import stored_fields
+from shardify.convert.extend import check_extendable, extend, new_scenes
+from shardify.convert.finish import merged_extras, stored_fields
 from shardify.convert.group import GroupConverter, Workers
 from shardify.convert.job import Job
-from shardify.convert.ledger import Identity, refusal
+from shardify.convert.ledger import DestinationError, Identity, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.convert.receipts import keep_stamps, proven_stamps
@@ -37,30 +37,35 @@ def revisit(
     check_same_job(job, manifest)
     groups = {group.name: group for group in manifest.groups}
     stored = recheck.Stored(groups, set(manifest.meshes), manifest.format_version)
+    skipped = _skipped(job, manifest)
+    new = new_scenes(job, manifest) - skipped
+    if new:
+        check_extendable(job, manifest, new)
     plans = job.share_of(_stored_plans(job, manifest))
     missing = missing_files(manifest.files(), files)
     digests = {file.path: file.sha256 for file in missing}
+    _check_rebuildable(job, manifest, digests)
     # Rebuilding an index checks its group.
     _check_same_data(
         job, manifest, stored, [p for p in plans if groups[p.name].index.path not in digests]
     )
+    _check_same_credit(job, manifest, is_growing=bool(new))
     lost_mesh = any(mesh.path in digests for mesh in manifest.meshes)
     damaged = [
         plan
         for plan in plans
-        if lost_mesh
+        if (lost_mesh and len(plan.scenes) == len(groups[plan.name].scenes))
         or any(f.path in digests for f in (*groups[plan.name].shards, groups[plan.name].index))
     ]
-    skipped = _skipped(job, manifest)
-    mended = {n for plan in job.share_of(job.plans) for n in recheck.mended(job, plan, skipped)}
+    new |= {n for plan in job.share_of(job.plans) for n in recheck.mended(job, plan, skipped)}
     is_alone = job.options.part_numbers[1] == 1
 
-    if damaged or mended or any(path.startswith(f"{UNFINISHED}/") for path in files):
+    if damaged or new or any(path.startswith(f"{UNFINISHED}/") for path in files):
         with job.locked():
             if read_manifest(job.store).checksum != manifest.checksum:
                 raise BusyError(f"Another job has just changed {job.store.url}. Run this again.")
             strays = files.keys() - {MANIFEST, *(file.path for file in manifest.files())}
-            only_in = None if is_alone and not mended else {plan.name for plan in damaged}
+            only_in = None if is_alone and not new else {plan.name for plan in damaged}
             job.ledger.remove_leftovers(strays, only_in)
             job.store.check_room(sum(file.size for file in missing))
             task = partial(_rebuild, job.source, job.store, job.options, stored, digests)
@@ -68,30 +73,34 @@ def revisit(
             job.store.flush()
             if is_alone and (lost := missing_files(manifest.files(), job.files())):
                 raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
-            if mended:
-                check_extendable(job, manifest, mended)
-                manifest = extend(job, manifest, mended)
+            if new:
+                check_extendable(job, manifest, new)
+                manifest = extend(job, manifest, new)
             job.ledger.end()
-    return "extended" if mended else "rebuilt" if damaged else "unchanged", manifest
+    return "extended" if new else "rebuilt" if damaged else "unchanged", manifest
 
 
 def _stored_plans(job: Job, manifest: Manifest) -> list[GroupPlan]:
-    """The groups as they were stored, which skipped or mended scenes cannot shift."""
+    """The groups as they were stored, which skipped or mended scenes cannot shift.
+
+    With `--add`, they have only the scenes that the source still lists.
+    """
     scenes = {scene.name: scene for plan in job.plans for scene in plan.scenes}
     plans = []
     for group in manifest.groups:
-        plan = job.plan_of_scene[group.scenes[0].name]
+        if not (listed := [info for info in group.scenes if info.name in scenes]):
+            continue
+        plan = job.plan_of_scene[listed[0].name]
         if manifest.format_version == 1:  # it left out the arrays that a scene did not name
             held = {"caption", *(field_of(column.name) for column in group.columns)}
             plan = replace(plan, wanted=tuple(field for field in plan.wanted if field in held))
-        frames = [info.frames for info in group.scenes]
-        per_frame = sum(shard.size for shard in group.shards) // sum(frames)
+        per_frame = sum(s.size for s in group.shards) // sum(s.samples for s in group.shards)
         plans.append(
             replace(
                 plan,
                 name=group.name,
-                scenes=tuple(scenes[info.name] for info in group.scenes),
-                estimates=tuple(count * per_frame for count in frames),
+                scenes=tuple(scenes[info.name] for info in listed),
+                estimates=tuple(info.frames * per_frame for info in listed),
             )
         )
     return plans
@@ -99,24 +108,27 @@ def _stored_plans(job: Job, manifest: Manifest) -> list[GroupPlan]:
 
 def _skipped(job: Job, manifest: Manifest) -> set[str]:
     """Those of the job's scenes that the dataset left out as bad."""
-    stored = {scene.name for group in manifest.groups for scene in group.scenes}
     return {
         name
-        for name in job.plan_of_scene.keys() - stored
+        for name in new_scenes(job, manifest)
         if name in manifest.skipped or stand_in_for(name) in manifest.skipped
     }
 
 
 def check_same_job(job: Job, manifest: Manifest) -> None:
-    skipped = _skipped(job, manifest)
-    converted = {n: split for n, split in job.identity.scenes.items() if n not in skipped}
+    adds = job.options.add
+    unstored = new_scenes(job, manifest) if adds else _skipped(job, manifest)
+    converted = {n: split for n, split in job.identity.scenes.items() if n not in unstored}
     now = msgspec.structs.replace(job.identity, scenes=converted)
     if differences := Identity.of(manifest).differences(now):
+        if not adds and (manifest.earlier or differences[0].endswith("is new")):
+            differences.append("--add takes new scenes, and keeps the splits of the others")
         raise refusal(job.store, "another dataset", "; ".join(differences))
-    job.check_still_there(manifest.groups)
+    if not adds:
+        job.check_still_there(manifest.groups)
     for group in manifest.groups:
         stored = {field_of(column.name) for column in group.columns}
-        for scene in group.scenes:
+        for scene in (scene for scene in group.scenes if scene.name in job.plan_of_scene):
             plan = job.plan_of_scene[scene.name]
             fields = plan.fields
             # A source's own fields may be absent from any scene.
@@ -134,8 +146,26 @@ def _check_same_data(
     suspects = {n for plan in plans for n in plan.scene_names if job.stamps[n] not in proven}
     recheck.check_unchanged(job, plans, suspects, stored)
     keep_stamps(manifest, (job.stamps[name] for name in suspects))
-    if (job.source.credit, extras_of(job.source)) != (manifest.credit, manifest.extras):
+
+
+def _check_same_credit(job: Job, manifest: Manifest, *, is_growing: bool) -> None:
+    """New scenes may bring extras with them, and deleted ones take some away."""
+    extras = extras_of(job.source)
+    if job.options.add:
+        extras = manifest.extras if is_growing else merged_extras(manifest.extras, extras)
+    if (job.source.credit, extras) != (manifest.credit, manifest.extras):
         raise refusal(job.store, "other data", "the source's credit or extras have changed")
+
+
+def _check_rebuildable(job: Job, manifest: Manifest, missing: Collection[str]) -> None:
+    for group in manifest.groups:
+        lost = [file.path for file in (*group.shards, group.index) if file.path in missing]
+        gone = [scene.name for scene in group.scenes if scene.name not in job.plan_of_scene]
+        if lost and gone:
+            raise DestinationError(
+                f"{job.store.url} lacks {lost[0]}, which cannot be rebuilt without {gone[0]}. "
+                "Nothing was changed. Copy that file again, or put the scene back in the source."
+            )
 
 
 def _rebuild(

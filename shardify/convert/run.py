@@ -4,21 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardify.common.errors import StorageError
+from shardify.common.errors import SettingError, StorageError
 from shardify.convert.arguments import check_place, checked_source
+from shardify.convert.estimate import Estimate, guess, measure, suggest_smaller
+from shardify.convert.extend import check_extendable, new_scenes
 from shardify.convert.finish import bad_scenes, write_manifest
 from shardify.convert.job import Job
+from shardify.convert.ledger import DestinationError
 from shardify.convert.listing import chosen_scenes
-from shardify.convert.options import load_options
-from shardify.convert.plan import GroupPlan, plan_groups
+from shardify.convert.options import Options, load_options
+from shardify.convert.plan import GroupPlan, plan_additions, plan_groups
 from shardify.convert.resume import check_records, convert_groups, results_of
 from shardify.convert.revisit import check_same_job, revisit
-from shardify.convert.splitting import assign_splits, former_splits, report_empty
+from shardify.convert.splitting import assign_splits, former_splits, report_empty, splits_beside
 from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
 from shardify.format.manifest import MANIFEST
-from shardify.sources import Source
+from shardify.sources import Scene, Source
 from shardify.sources.blame import blame
+from shardify.sources.dataset import DatasetSource
 from shardify.storage import FileInfo, Location, open_store
 
 
@@ -27,6 +31,8 @@ class Outcome:
     status: Literal["planned", "converted", "part done", "unchanged", "rebuilt", "extended"]
     groups: Sequence[GroupPlan] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)
+    estimate: Estimate | None = None
+    """Of a dry run."""
 
 
 def convert(
@@ -38,7 +44,7 @@ def convert(
     progress: bool = True,
     **options: Any,
 ) -> Outcome:
-    """Convert a release, or a `Source` of your own, into shards at `dest`.
+    """Convert a release, a dataset or a `Source` of your own, into shards at `dest`.
 
     The options are those of `shardify convert`, with `_` for `-`. Run again, it finishes what an
     earlier run left undone.
@@ -52,21 +58,62 @@ def convert(
         raise blame(error, "the source's list of scenes") from error
     splits = assign_splits(opened, scenes, settings)
     plans = plan_groups(opened, scenes, splits.of_scenes, settings)
+    if settings.dry_run and settings.add:
+        store = open_store(dest)
+        if any(file.path == MANIFEST for file in store.list_files()):
+            before = read_manifest(store)
+            plans = _plans_beside(before, opened, scenes, settings) or plans
+            job = Job(opened, store, plans, settings, progress)
+            return _dry_run(opened, _only_new(job, before), settings)
     if settings.dry_run:
         report_empty(splits, {plan.split for plan in plans}, settings)
-        return Outcome("planned", plans)
+        return _dry_run(opened, plans, settings)
     store = open_store(dest, writable=True, public=settings.public, scratch=settings.scratch)
+    if isinstance(opened, DatasetSource) and opened.dataset.store.url == store.url:
+        raise SettingError(f"{store.url} is both SOURCE and DEST. A copy needs a place of its own.")
     try:
         files = {file.path: file for file in store.list_files()}
         manifest = read_manifest(store) if MANIFEST in files else None
-        if manifest and manifest.format_version == 1:
-            plans = plan_groups(opened, scenes, former_splits(opened, scenes, settings), settings)
+        if manifest:
+            plans = _plans_beside(manifest, opened, scenes, settings) or plans
+        else:
+            suggest_smaller(opened, plans, settings, guess, sum(p.estimated_bytes for p in plans))
         outcome = _complete(Job(opened, store, plans, settings, progress), files, manifest)
+    except DestinationError as error:
+        if isinstance(opened, DatasetSource):
+            raise DestinationError(f"{error} The order is SOURCE, then DEST.") from None
+        raise
     finally:
         store.flush()
     if outcome.manifest and outcome.status == "converted":
         report_empty(splits, outcome.manifest.splits, settings)
     return outcome
+
+
+def _plans_beside(
+    manifest: Manifest, source: Source, scenes: Sequence[Scene], options: Options
+) -> list[GroupPlan] | None:
+    """If a finished dataset has a say in the splits."""
+    if manifest.format_version == 1:
+        return plan_groups(source, scenes, former_splits(source, scenes, options), options)
+    if options.add:
+        return plan_groups(
+            source, scenes, splits_beside(manifest, source, scenes, options), options
+        )
+    return None
+
+
+def _dry_run(source: Source, plans: list[GroupPlan], options: Options) -> Outcome:
+    estimate = measure(source, plans, options)
+    suggest_smaller(source, plans, options, measure, estimate.size)
+    return Outcome("planned", plans, estimate=estimate)
+
+
+def _only_new(job: Job, manifest: Manifest) -> list[GroupPlan]:
+    check_same_job(job, manifest)
+    if names := new_scenes(job, manifest):
+        check_extendable(job, manifest, names)
+    return plan_additions(manifest, job.plans, names, job.options)
 
 
 def _complete(job: Job, files: dict[str, FileInfo], manifest: Manifest | None) -> Outcome:

@@ -132,11 +132,12 @@ class _Tally:
             name=scene.name,
             frames=self.frames,
             size=size,
-            original_size=self._first.original_size,
+            original_size=details.original_size or self._first.original_size,
             fields=tuple(f for f in wanted if f in found and f not in details.lacks),
             sequence=scene.sequence,
             bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
             field_sizes={n: own for n, own in self._field_sizes.items() if own != size},
+            split_id=scene.split_id,
         )
         return ConvertedScene(info, columns, details.notes)
 

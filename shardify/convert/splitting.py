@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from typing import NamedTuple
 from shardify.common.errors import SettingError
 from shardify.common.settings import parse_settings
 from shardify.convert.options import Options
+from shardify.format import Manifest
 from shardify.sources import Scene, Source, SourceError
-from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank
+from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank, split_to_fill
 
 log = logging.getLogger("shardify")
 
@@ -25,17 +27,62 @@ class Splits(NamedTuple):
 
 def assign_splits(source: Source, scenes: Sequence[Scene], options: Options) -> Splits:
     """The views of a sequence stay together, unless the source itself names a split for each."""
-    ids = _one_for_each_sequence(scenes, [scene.split_id for scene in scenes], "`split_id`")
     named = {scene.sequence: scene.split for scene in scenes if scene.sequence and scene.split}
     splits = _assign(
         source,
         scenes,
-        [id_ or scene.sequence or scene.name for scene, id_ in zip(scenes, ids, strict=True)],
+        _ids(scenes),
         [scene.split or named.get(scene.sequence or "") for scene in scenes],
         options,
     )
     if options.split is not None:
         _one_for_each_sequence(scenes, splits.of_scenes, f"split in {options.split}")
+    return splits
+
+
+def splits_beside(
+    manifest: Manifest, source: Source, scenes: Sequence[Scene], options: Options
+) -> list[str]:
+    """For `--add`. A new scene follows its stored kin, even those that the source has lost."""
+    assigned, ids = assign_splits(source, scenes, options).of_scenes, _ids(scenes)
+    stored = {s.name: group.split for group in manifest.groups for s in group.scenes}
+    listed = {scene.name for scene in scenes}
+    by_shares = _is_shares(options.split)
+    # By any other rule, the stored scenes that are listed are seen to get their splits again.
+    kin = {
+        key: (scene.name, group.split)
+        for group in manifest.groups
+        for scene in group.scenes
+        if by_shares or scene.name not in listed
+        for key in (scene.split_id, scene.sequence, scene.name)
+        if key
+    }
+    settled = {
+        id_: kin[key]
+        for scene, id_ in zip(scenes, ids, strict=True)
+        for key in (scene.name, scene.sequence, id_)
+        if key in kin
+    }
+    if options.split is not None and by_shares:
+        known = {
+            s.split_id or s.sequence or s.name: g.split for g in manifest.groups for s in g.scenes
+        }
+        new = set(ids) - settled.keys()
+        by_id = split_to_fill(
+            new, _ratios(options.split), options.split_seed, Counter(known.values())
+        )
+        by_id |= {id_: split for id_, (_, split) in settled.items()}
+        return [stored.get(scene.name, by_id[id_]) for scene, id_ in zip(scenes, ids, strict=True)]
+
+    splits = []
+    for scene, id_, split in zip(scenes, ids, assigned, strict=True):
+        name, due = settled.get(id_, ("", split))
+        if due != split and (scene.split or options.split) and scene.name not in stored:
+            raise SourceError(
+                f"{scene.name} would go to {split}, but it shows the same place as {name}, which "
+                f"the dataset has in {due}. Split as before, or leave it out with --scenes."
+            )
+        splits.append(split if scene.name in stored and (scene.split or options.split) else due)
     return splits
 
 
@@ -67,6 +114,16 @@ def report_empty(splits: Splits, filled: Collection[str], options: Options) -> N
         )
 
 
+def _ids(scenes: Sequence[Scene]) -> list[str]:
+    """What each scene is split by."""
+    ids = _one_for_each_sequence(scenes, [scene.split_id for scene in scenes], "`split_id`")
+    return [id_ or scene.sequence or scene.name for scene, id_ in zip(scenes, ids, strict=True)]
+
+
+def _is_shares(split: str | tuple[float, ...] | None) -> bool:
+    return bool(re.fullmatch(r"[-\d.,\s]+", split) if isinstance(split, str) else split is not None)
+
+
 def _assign(
     source: Source,
     scenes: Sequence[Scene],
@@ -80,7 +137,7 @@ def _assign(
             [split or split_by_digest(id_, options.split_seed) for split, id_ in pairs],
             source.expected_splits if all(own) else SPLIT_NAMES,
         )
-    elif isinstance(options.split, str) and not re.fullmatch(r"[-\d.,\s]+", options.split):
+    elif isinstance(options.split, str) and not _is_shares(options.split):
         splits = _from_file(options.split, scenes, ids)
     else:
         ratios = _ratios(options.split)

@@ -61,6 +61,11 @@ def lens_keys(models: Ints, parameters: Floats) -> Cameras:
     return {"lens_model": models, "lens_parameters": parameters, "distortion": distortion}
 
 
+@cache
+def parameter_count(lens: str) -> int:
+    return len(LENSES.find(lens).parameter_names())
+
+
 def image_from_original(scene: SceneInfo) -> Floats:
     return _scaling(scene.size, scene.original_size)
 

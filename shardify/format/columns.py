@@ -31,7 +31,13 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     gaps: bool = False
     """Whether a scene has it in only some of its frames."""
     within: dict[str, float] = {}
-    """For a codec that rounds: the error that no pixel exceeds."""
+    """For a codec that rounds: the error that no pixel exceeds. A lossless copy inherits it."""
+    unbounded: bool = False
+    """Whether it was copied from rounded values, in a way for which no bound is known."""
+
+    @property
+    def is_rounded(self) -> bool:
+        return bool(self.within) or self.unbounded
 
     @property
     def members(self) -> list[str]:
@@ -54,7 +60,11 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
                 f"frames, and of kind {other.kind} with {other.shape} in others"
             )
         dtype = np.result_type(self.dtype, other.dtype).str
-        joined = replace(self, dtype=dtype, gaps=self.gaps or other.gaps)
+        joined = replace(
+            self, dtype=dtype, gaps=self.gaps or other.gaps, within=self.within | other.within
+        )
+        if self.unbounded or other.unbounded:
+            joined = replace(joined, within={}, unbounded=True)
         if self.codec != other.codec and {self.codec, other.codec} <= _PICTURE_CODECS:
             return replace(joined, codec=PngOrJpeg.name, member=PngOrJpeg.suffix)
         if self.codec != other.codec and {self.codec, other.codec} & _VIDEO_CODECS:

@@ -148,6 +148,10 @@ class Index:
             if (tables := members.pieces)
         }
 
+    @property
+    def column_bytes(self) -> dict[str, int]:
+        return {name: int(spans[:, 1].sum()) for name, spans in self._spans.items()}
+
     def locate(self, column: str, row: int) -> Place | None:
         """None if that frame lacks the column."""
         if column not in self._spans:

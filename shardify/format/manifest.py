@@ -50,6 +50,8 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """With tracks: a hexadecimal number whose bit t is set if frame t has bindings."""
     field_sizes: dict[str, tuple[int, int]] = {}
     """Of the maps that are smaller than the picture."""
+    split_id: str | None = None
+    """Scenes with the same value share a split, also those that are added later."""
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -80,6 +82,8 @@ class GroupInfo(msgspec.Struct, frozen=True):
     index: StoredFile
     shards: tuple[ShardInfo, ...]
     scenes: tuple[SceneInfo, ...]
+    column_bytes: dict[str, int] = {}
+    """The sum of each column's members. Format version 1 does not tell."""
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -102,8 +106,15 @@ class Manifest(msgspec.Struct, frozen=True):
     """The bad scenes that were left out, with the cause."""
     extras: dict[str, Any]
     """What only this kind of source has."""
+    earlier: tuple[str, ...] = ()
+    """The checksums that it had before scenes were added, oldest first."""
     checksum: str = ""
     """Of all the rest, and so of the whole dataset: copies share it, and nothing else does."""
+
+    @property
+    def first_checksum(self) -> str:
+        """Adding scenes changes neither this nor any file that was there."""
+        return (*self.earlier, self.checksum)[0]
 
     def files(self) -> list[StoredFile]:
         """Every file but the manifest itself."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from shardify.common.errors import DamagedDataError, MissingFileError, ShardifyError
-from shardify.format import Dataset
+from shardify.format import Dataset, Manifest
 from shardify.format.dataset import MEND, read_manifest
 from shardify.format.manifest import (
     MANIFEST,
@@ -42,7 +42,7 @@ def copy(
 
     # A first look, so that a destination that is refused or complete is not even locked.
     present = job.survey()
-    if MANIFEST in present and not job.lacking(present) and not job.leftovers(present):
+    if job.is_sealed and not job.lacking(present) and not job.leftovers(present):
         return 0
     with exclusive(store):
         return job.run()
@@ -52,10 +52,13 @@ class _Copy:
     def __init__(self, dataset: Dataset, store: Store, workers: int, shown: bool) -> None:
         self._origin, self._store = dataset.store, store
         self._checksum = dataset.manifest.checksum
+        self._earlier = dataset.manifest.earlier
+        self._held: Manifest | None = None
+        """The destination's, at the latest survey."""
         self._files = {file.path: file for file in dataset.manifest.files()}
         self._available = {file.path for file in dataset.store.list_files()}
-        self._marker = f"{UNFINISHED}/copy-{self._checksum[:16]}"
-        """Claims the destination for this dataset until the manifest does."""
+        self._markers = [f"{UNFINISHED}/copy-{c[:16]}" for c in (self._checksum, *self._earlier)]
+        """Each claims the destination for this dataset until a manifest does."""
         self._faults: dict[FileInfo, str] = {}
         self._in_parallel = partial(for_each_file, workers=workers, shown=shown)
 
@@ -64,26 +67,36 @@ class _Copy:
         todo = self.lacking(present)
         store.check_room(sum(file.size for file in todo))
         if not self._is_claimed(present):
-            store.write(self._marker, b"")
+            store.write(self._markers[0], b"")
         for path in self.leftovers(present):
             if path.endswith(PARTIAL_SUFFIX):
                 store.delete(path)
         self._in_parallel(partial(_copy_file, self._origin, store), todo, "Copying")
-        if MANIFEST not in present:
+        if not self.is_sealed:
             check = partial(_check_manifest, checksum=self._checksum)
-            seal(store, self._origin.read(MANIFEST, check))
-        store.delete(self._marker)
+            seal(store, self._origin.read(MANIFEST, check), self._held)
+        for marker in {self._markers[0], *present.keys() & self._markers}:
+            store.delete(marker)
         return len(todo)
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the destination has the manifest, and not one from before scenes were added."""
+        return self._held is not None and self._held.checksum == self._checksum
 
     def survey(self) -> dict[str, FileInfo]:
         """The destination's files. Raises if it holds other data, or the source cannot fill it."""
         present = {file.path: file for file in self._store.list_files()}
-        if MANIFEST in present and read_manifest(self._store).checksum != self._checksum:
-            raise _occupied(self._store, "another dataset")
+        held = self._held = read_manifest(self._store) if MANIFEST in present else None
+        if held and held.checksum not in (self._checksum, *self._earlier):
+            is_later = self._checksum in held.earlier
+            raise _occupied(
+                self._store, "this dataset, with more scenes" if is_later else "another dataset"
+            )
         if MANIFEST not in present:
             for path in sorted(present.keys() - {*self._files, CARD} - self.leftovers(present)):
                 is_other_jobs = path.startswith(f"{UNFINISHED}/")
-                if is_other_jobs or not (is_clutter(path) or self._marker in present):
+                if is_other_jobs or not (is_clutter(path) or self._is_claimed(present)):
                     raise _occupied(self._store, path)
         for file in missing_files(self._files.values(), present):
             if file.path not in self._available:
@@ -109,17 +122,17 @@ class _Copy:
 
     def leftovers(self, present: dict[str, FileInfo]) -> set[str]:
         """What a killed copy of this dataset leaves."""
-        ours = {*self._files, MANIFEST, self._marker}
+        ours = {*self._files, MANIFEST, *self._markers}
         return {
             path
             for path in present
-            if path == self._marker
+            if path in self._markers
             or LOCK.fullmatch(path)
             or (path.endswith(PARTIAL_SUFFIX) and path.rsplit(".", 2)[0] in ours)
         }
 
     def _is_claimed(self, present: dict[str, FileInfo]) -> bool:
-        return MANIFEST in present or self._marker in present
+        return any(path in present for path in (MANIFEST, *self._markers))
 
 
 def _check_manifest(data: memoryview, checksum: str) -> None:

@@ -1,11 +1,15 @@
 """A dataset's summary."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from shardify.format import Manifest
+from shardify.format import Dataset, Manifest
+from shardify.format.fields import field_of
+from shardify.format.manifest import GroupInfo
 from shardify.format.schema import Schema
 
 
@@ -33,5 +37,28 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "meshes": len(manifest.meshes),
         "encoding": msgspec.to_builtins(manifest.encoding),
         "columns": msgspec.to_builtins(Schema(manifest.groups).columns),
+        "bytes_per_frame": bytes_per_frame(manifest.groups),
         "skipped": manifest.skipped,
     }
+
+
+def bytes_per_frame(groups: Sequence[GroupInfo]) -> dict[str, int]:
+    """For each field, the mean over the scenes that have it. The tar's headers are not counted."""
+    sizes: Counter[str] = Counter()
+    frames: Counter[str] = Counter()
+    for group in groups:
+        for name, size in group.column_bytes.items():
+            sizes[field_of(name)] += size
+        for scene in group.scenes:
+            frames.update(dict.fromkeys(scene.fields, scene.frames))
+    return {field: round(size / frames[field]) for field, size in sizes.items() if frames[field]}
+
+
+def with_column_bytes(dataset: Dataset) -> Manifest:
+    """A manifest that does not tell them gets them from the indexes."""
+    manifest = dataset.manifest
+    if all(group.column_bytes for group in manifest.groups):
+        return manifest
+    pairs = zip(manifest.groups, dataset.indexes(manifest.groups), strict=True)
+    groups = tuple(replace(group, column_bytes=index.column_bytes) for group, index in pairs)
+    return replace(manifest, groups=groups)

@@ -22,14 +22,20 @@ def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> N
         )
 
 
-def seal(store: Store, manifest: bytes) -> None:
+def seal(store: Store, manifest: bytes, replaces: Manifest | None = None) -> None:
     """Write the manifest, once all else is durable."""
+    new_card = None
     if store.is_hub:
         try:
-            store.read(CARD)  # the owner's own is kept
+            card = store.read(CARD)
         except MissingFileError:
-            store.write(CARD, dataset_card(decode_manifest(manifest, MANIFEST)).encode())
+            card = None
+        # A card names every group. One that its owner has written or edited is kept.
+        if card is None or (replaces and card == dataset_card(replaces).encode()):
+            new_card = dataset_card(decode_manifest(manifest, MANIFEST)).encode()
     store.flush()
+    if new_card:
+        store.write(CARD, new_card)
     store.write(MANIFEST, manifest)
     store.flush()
 

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from shardify.common.errors import SettingError
 from shardify.common.registry import Registry
+from shardify.format import Dataset
 from shardify.format.manifest import MANIFEST
 from shardify.sources.base import (
     BadSceneError,
@@ -17,6 +18,7 @@ from shardify.sources.base import (
     Source,
     SourceError,
 )
+from shardify.sources.dataset import DatasetSource
 from shardify.sources.files import is_clutter
 from shardify.storage import FileInfo, Location, Store, open_store
 
@@ -36,7 +38,7 @@ RELEASES: Registry[Release] = Registry(Release, __name__, "source")
 
 
 def open_source(location: Location, name: str | None = None) -> Source:
-    """The release at `location`: the one that is named, or else the one that its files show."""
+    """The release that is named, or else the release or dataset that the files show."""
     releases = RELEASES.all()
     if name is not None and name not in releases:
         raise SettingError(f"--source {name} is unknown. Choose one of {', '.join(releases)}.")
@@ -44,14 +46,14 @@ def open_source(location: Location, name: str | None = None) -> Source:
     files = [file for file in store.list_files() if not is_clutter(file.path)]
     if not files:
         raise SourceError(f"{store.url} is not a folder with files in it. Check the path.")
-    return releases[name or _detect(store, files)](store, files)
+    return releases[name](store, files) if name else _detect(store, files)
 
 
-def _detect(store: Store, files: Sequence[FileInfo]) -> str:
+def _detect(store: Store, files: Sequence[FileInfo]) -> Source:
     releases = RELEASES.all()
     found = {name: path for name, r in releases.items() if (path := r.evidence(store, files))}
     if len(found) == 1:
-        return next(iter(found))
+        return releases[next(iter(found))](store, files)
     if found:
         listed = "; ".join(f"{name}, by {path}" for name, path in found.items())
         raise SourceError(
@@ -59,7 +61,7 @@ def _detect(store: Store, files: Sequence[FileInfo]) -> str:
             "Give the folder of one, or choose with --source."
         )
     if any(file.path == MANIFEST for file in files):
-        raise SourceError(f"{store.url} is converted already. The order is SOURCE, then DEST.")
+        return DatasetSource(Dataset(store), releases)
     suffixes = Counter(PurePosixPath(file.path).suffix.lower() or "other" for file in files)
     held = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
     sought = "".join(f"\n  {name}: {release.looks_for}" for name, release in releases.items())

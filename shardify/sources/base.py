@@ -106,6 +106,8 @@ class SceneDetails:
     """Fields whose members are there, but empty."""
     bound_frames: tuple[int, ...] | None = None
     notes: SceneNotes | None = None
+    original_size: tuple[int, int] | None = None
+    """The release's (H, W), if the frames have been shrunk already."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +189,8 @@ class Source(ABC):
         """JSON values for the manifest."""
         return {}
 
-    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+    @classmethod
+    def rescale_record(cls, record: dict[str, Array], scale: Array) -> dict[str, Any]:
         """The npz's values for a picture resized by `scale` = (sx, sy)."""
         scaled = dict(record)
         for key in {"K", "K_extrapolated"} & set(record):

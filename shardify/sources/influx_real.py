@@ -168,7 +168,8 @@ class InfluxReal(Release):
             some = ", ".join(sorted(absent)[:5]) + (", ..." if len(absent) > 5 else "")
             log.warning("%d videos are not downloaded, and are left out: %s", len(absent), some)
 
-    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+    @classmethod
+    def rescale_record(cls, record: dict[str, Array], scale: Array) -> dict[str, Any]:
         factors = np.concatenate([scale, scale, np.ones(4)])
         return super().rescale_record(record, scale) | {
             k: record[k] * factors for k in INTRINSICS_KEYS

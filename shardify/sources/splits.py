@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
 SPLIT_NAMES = ("train", "val", "test")
@@ -24,6 +24,20 @@ def split_by_rank(ids: Iterable[str], ratios: Sequence[float], seed: int) -> dic
         counts[i] += 1
     names = [name for name, count in zip(SPLIT_NAMES, counts, strict=False) for _ in range(count)]
     return dict(zip(ordered, names, strict=True))
+
+
+def split_to_fill(
+    ids: Iterable[str], ratios: Sequence[float], seed: int, filled: Mapping[str, int]
+) -> dict[str, str]:
+    """Each id goes to the split that is farthest below its share. `filled` counts earlier ids."""
+    shares = {name: ratio for name, ratio in zip(SPLIT_NAMES, ratios, strict=False) if ratio}
+    counts, splits = {name: filled.get(name, 0) for name in shares}, {}
+    for id_ in sorted(set(ids), key=lambda id_: _digest(id_, seed)):
+        total = sum(counts.values()) + 1
+        shortfalls = {name: share * total - counts[name] for name, share in shares.items()}
+        splits[id_] = max(shortfalls, key=shortfalls.__getitem__)
+        counts[splits[id_]] += 1
+    return splits
 
 
 def split_by_digest(id_: str, seed: int) -> str:

@@ -43,7 +43,7 @@ def test_converting_imports_nothing_heavy():
             "holds no release.*2 .json files(.*\n)+.*syn4d: .*\n",
         ),
         (["convert", DATA, "out"], "several releases"),
-        (["convert", DATA / "format-v1/synth", "out"], "converted already"),
+        (["convert", DATA / "format-v1/synth", "."], "not empty.*order is SOURCE, then DEST"),
         (["convert", RELEASE, "file/out"], "Cannot write .*file/out"),
         (["convert", RELEASE, "gs://bucket/x"], "not a place for data"),
         (["convert", RELEASE, "out", "--fields", "rgb,dpeth"], "'dpeth' is unknown.*depth"),

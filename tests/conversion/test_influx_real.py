@@ -140,7 +140,7 @@ def test_mending_a_video_keeps_the_other_groups(tmp_path):
 def test_dry_run_warns_of_the_size(tmp_path):
     result = run("convert", RELEASE, tmp_path / "out", "--dry-run")
     assert "street_24.5mm  val" in result.stdout
-    assert "full-size PNGs" in result.stderr
+    assert "With --video keep, about" in result.stderr
     assert not (tmp_path / "out").exists()
 
 

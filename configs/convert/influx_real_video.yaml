@@ -1,0 +1,2 @@
+# All of InFlux-Real, about as large as its download.
+video: keep

@@ -1,0 +1,160 @@
+"""How large the shards will be, and whether other options would store far less."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from shardify.common.arrays import Floats
+from shardify.common.settings import format_size
+from shardify.convert.declare import declare_columns
+from shardify.convert.encode import Encoder, Sample
+from shardify.convert.options import Options
+from shardify.convert.plan import VIDEO_SUFFIXES, GroupPlan, estimate_bytes, kept_bytes
+from shardify.format import tar
+from shardify.format.fields import sample_key
+from shardify.sources import BadSceneError, Scene, Source
+from shardify.sources.base import SceneDetails
+from shardify.sources.blame import blame
+from shardify.sources.workspace import Workspace
+
+log = logging.getLogger("shardify")
+
+SCENES_TRIED = 3
+"""Of those with the same fields."""
+FRAMES_TRIED = (0, 1, 2, 13, 24, 55, 96, 147, 208, 279)
+"""Spread over every phase of a field that comes in each second or fifth frame."""
+FRAMES_COUNTED = 300
+"""The listing is believed if it promises more."""
+MAX_SCRATCH_BYTES = 5e9
+"""A scene that unpacks more is not worth the wait."""
+LARGE_GROWTH, WORTHWHILE_SHARE = 2, 0.75
+
+
+@dataclass(frozen=True)
+class Estimate:
+    size: int
+    frames_tried: int = 0
+    """Without any, the size is a guess from the listing."""
+
+
+Estimator = Callable[[Source, Sequence[GroupPlan], Options], Estimate]
+
+
+def guess(source: Source, plans: Sequence[GroupPlan], options: Options) -> Estimate:
+    """From the listing alone."""
+    columns = declare_columns(source, options.arrays)
+    return Estimate(
+        sum(
+            estimate_bytes(scene, plan.fields, columns, options.encoding)
+            for plan in plans
+            for scene in plan.scenes
+        )
+    )
+
+
+def measure(source: Source, plans: Sequence[GroupPlan], options: Options) -> Estimate:
+    """Encode a few frames of a few scenes, and scale that up. Nothing is written."""
+    alike: dict[tuple[str, ...], list[GroupPlan]] = defaultdict(list)
+    for plan in plans:
+        alike[plan.fields].append(plan)
+    parts = [_measure_alike(source, own, options) for own in alike.values()]
+    return Estimate(sum(part.size for part in parts), sum(part.frames_tried for part in parts))
+
+
+def suggest_smaller(
+    source: Source, plans: Sequence[GroupPlan], options: Options, estimator: Estimator, size: int
+) -> None:
+    """Say in one line what else would do, if shards of that `size` outgrow their source."""
+    scenes = [scene for plan in plans for scene in plan.scenes]
+    files = {file.path: file.size for scene in scenes for file in scene.files}
+    if not all(scene.files for scene in scenes) or size <= LARGE_GROWTH * sum(files.values()):
+        return
+    columns = declare_columns(source, "compact")
+    fields = {field for plan in plans for field in plan.fields}
+    changes = {}
+    has_video = any(path.lower().endswith(VIDEO_SUFFIXES) for path in files)
+    if has_video and options.video != "keep" and not (options.max_side or options.jpeg):
+        changes["video"] = "keep"
+    if options.arrays != "compact" and any(columns[f].within for f in fields & columns.keys()):
+        changes["arrays"] = "compact"
+    if not changes:
+        return
+    halved = "arrays" in changes and options.normals == "float16"
+    other = msgspec.structs.replace(options, **changes, **({"normals": "source"} if halved else {}))
+    if (smaller := estimator(source, plans, other).size) < WORTHWHILE_SHARE * size:
+        log.warning(
+            "The shards will take about %s, %.1f times their source. With %s%s, about %s.",
+            format_size(size),
+            size / max(1, sum(files.values())),
+            " ".join(f"--{name} {value}" for name, value in changes.items()),
+            " in place of --normals float16" * halved,
+            format_size(smaller),
+        )
+
+
+def _measure_alike(source: Source, plans: Sequence[GroupPlan], options: Options) -> Estimate:
+    scenes = [scene for plan in plans for scene in plan.scenes]
+    guesses = [guess(source, [replace(p, scenes=(s,))], options) for p in plans for s in p.scenes]
+    weights = np.array([one.size for one in guesses], float)
+    if np.ptp(weights) == 0 and all(scene.files for scene in scenes):  # one guess served for all
+        weights = np.array([1 + sum(file.size for file in scene.files) for scene in scenes], float)
+
+    encoder, tried = Encoder(source, plans[0].wanted, options.encoding), {}
+    workspace = Workspace(
+        lambda *_: None, options.scratch, options.threads, keeps_video=options.video == "keep"
+    )
+    with closing(workspace):
+        for number in _typical(weights):
+            if scenes[number].scratch_bytes <= MAX_SCRATCH_BYTES:
+                with suppress(BadSceneError):  # the conversion reports those
+                    tried[number] = _measure_scene(scenes[number], encoder, workspace, options)
+    if not tried:
+        return Estimate(sum(one.size for one in guesses))
+    size = sum(one.size for one in tried.values()) * weights.sum() / weights[list(tried)].sum()
+    return Estimate(round(size), sum(one.frames_tried for one in tried.values()))
+
+
+def _typical(weights: Floats) -> list[int]:
+    """The scenes in the middle of equal parts of the total weight, from light to heavy."""
+    if len(weights) <= SCENES_TRIED:
+        return list(range(len(weights)))
+    order = weights.argsort(kind="stable")
+    middles = (np.arange(SCENES_TRIED) + 0.5) / SCENES_TRIED * weights.sum()
+    return sorted(set(order[weights[order].cumsum().searchsorted(middles)].tolist()))
+
+
+def _measure_scene(
+    scene: Scene, encoder: Encoder, workspace: Workspace, options: Options
+) -> Estimate:
+    kept, sizes, count = kept_bytes(scene, options.encoding), [], 0.0
+    try:
+        items = scene.frames(workspace)
+        for number, item in enumerate(i for i in items if not isinstance(i, SceneDetails)):
+            count = number + 1
+            if number in FRAMES_TRIED:
+                sample = encoder(item, number)
+                sizes.append(_bytes_in_shard(sample_key(scene.name, number), sample, bool(kept)))
+            if scene.expected_frames and FRAMES_COUNTED == count < scene.expected_frames:
+                count = scene.expected_frames
+                break
+    except OSError as error:
+        raise blame(error, scene.name) from error
+    if not sizes:
+        raise BadSceneError("it has no frames")
+    return Estimate(kept + round(count * sum(sizes) / len(sizes)), len(sizes))
+
+
+def _bytes_in_shard(key: str, sample: Sample, pictures_are_counted: bool) -> float:
+    """A member that frames share is spread over them."""
+    total = 0.0
+    for name, cell in sample.cells.items():
+        data, frames = (cell.kept.run.data, cell.kept.run.frames) if cell.kept else (cell.data, 1)
+        size = len(data) if data is not None else 0 if cell.array is None else cell.array.nbytes
+        wrapping = len(tar.member_header(f"{key}.{cell.column.member}", size) + tar.padding(size))
+        total += (wrapping + (0 if name == "rgb" and pictures_are_counted else size)) / frames
+    return total

@@ -1,0 +1,34 @@
+"""Working copies and added scenes, on S3 and the Hub."""
+
+from loaders import ClipLoader
+from shardify.format import Dataset
+from shardify.manage.copy import copy
+from shardify.manage.publish import CARD, dataset_card
+from tests.helpers import Numbered, clips_of, convert, digests
+
+
+def test_a_remote_copy_grows_and_is_a_source(remote, tmp_path):
+    out = convert(Numbered([3]), tmp_path / "out")
+    copy(out, remote, progress=False)
+    convert(Numbered([3, 4]), out, add=True)
+
+    assert copy(out, remote, progress=False) == 2
+    convert(Numbered([3, 4, 2]), remote, add=True)
+    there = Dataset(remote)
+    if there.store.is_hub:
+        assert there.store.read(CARD).decode() == dataset_card(there.manifest)
+    direct = convert(Numbered([3, 4, 2]), tmp_path / "direct", max_side=16)
+    assert digests(convert(remote, tmp_path / "small", max_side=16)) == digests(direct)
+
+
+def test_the_cache_stays_warm(s3, tmp_path):
+    def read_all():
+        loader = ClipLoader(s3.root, cache_dir=tmp_path, device="cpu")
+        return len(clips_of(loader)), loader.stats()["bytes_from_cache"]
+
+    convert(Numbered([5]), s3.root)
+    assert read_all() == (5, 0)
+    _, hits = read_all()
+    convert(Numbered([5, 4]), s3.root, add=True)
+    assert hits > 0
+    assert read_all() == (9, hits)
