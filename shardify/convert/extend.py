@@ -45,13 +45,16 @@ def check_extendable(job: Job, manifest: Manifest, names: Collection[str]) -> No
 def extend(job: Job, manifest: Manifest, names: Collection[str]) -> Manifest:
     """Needs the job's lock. No stored file changes, so whoever reads the dataset can go on."""
     plans = plan_additions(manifest, job.plans, names, job.options)
-    # Work in doubt is redone. To refuse it would leave no remedy but deleting the whole dataset.
-    proven = {
+    # Work on scenes that have changed since is redone: a refusal would leave no way to go on.
+    current = {
         group: record
         for group, record in job.ledger.records().items()
-        if all(stamp and stamp == job.stamps.get(name) for name, stamp in record.stamps.items())
+        if all(stamp == job.stamps.get(name) for name, stamp in record.stamps.items())
     }
-    convert_groups(job, plans, proven, job.files())
+    try:
+        convert_groups(job, plans, current, job.files())
+    except DestinationError:  # from a scene without a fingerprint
+        convert_groups(job, plans, {}, job.files())
     results = results_of(plans, job.ledger.records())
     bad = {name: cause for result in results for name, cause in result.bad.items()}
     if bad and not job.options.skip_bad:

@@ -76,8 +76,6 @@ def convert(
         manifest = read_manifest(store) if MANIFEST in files else None
         if manifest:
             plans = _plans_beside(manifest, opened, scenes, settings) or plans
-        else:
-            suggest_smaller(opened, plans, settings, guess, sum(p.estimated_bytes for p in plans))
         outcome = _complete(Job(opened, store, plans, settings, progress), files, manifest)
     except DestinationError as error:
         if isinstance(opened, DatasetSource):
@@ -143,6 +141,9 @@ def _work(job: Job) -> Outcome:
         return _finished_by_another(job)
     job.ledger.begin(job.identity, files)
     job.check_still_there(r.result.info for r in records.values() if r.result.info)
+    if not records and job.options.part_numbers[0] == 0:
+        size = sum(plan.estimated_bytes for plan in job.plans)
+        suggest_smaller(job.source, job.plans, job.options, guess, size)
     convert_groups(job, job.plans, records, files)
     return _finish(job)
 

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,14 @@ from shardify.common.errors import SettingError
 from shardify.common.settings import parse_settings
 from shardify.convert.options import Options
 from shardify.format import Manifest
+from shardify.format.manifest import SceneInfo
 from shardify.sources import Scene, Source, SourceError
 from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank, split_to_fill
 
 log = logging.getLogger("shardify")
+
+Placed = tuple[SceneInfo, str]
+"""A stored scene, and its split."""
 
 
 class Splits(NamedTuple):
@@ -44,46 +48,56 @@ def splits_beside(
     manifest: Manifest, source: Source, scenes: Sequence[Scene], options: Options
 ) -> list[str]:
     """For `--add`. A new scene follows its stored kin, even those that the source has lost."""
-    assigned, ids = assign_splits(source, scenes, options).of_scenes, _ids(scenes)
-    stored = {s.name: group.split for group in manifest.groups for s in group.scenes}
+    stored = {scene.name: (scene, g.split) for g in manifest.groups for scene in g.scenes}
+    if options.split is not None and _is_shares(options.split):
+        return _shares_beside(stored, scenes, _ratios(options.split), options.split_seed)
+
+    # The stored scenes that are still listed are split again, and must come out as before.
     listed = {scene.name for scene in scenes}
-    by_shares = _is_shares(options.split)
-    # By any other rule, the stored scenes that are listed are seen to get their splits again.
-    kin = {
-        key: (scene.name, group.split)
-        for group in manifest.groups
-        for scene in group.scenes
-        if by_shares or scene.name not in listed
+    kin = _kin(scenes, [pair for name, pair in stored.items() if name not in listed])
+    splits = assign_splits(source, scenes, options).of_scenes
+    for number, (scene, id_) in enumerate(zip(scenes, _ids(scenes), strict=True)):
+        if id_ not in kin:
+            continue
+        relative, due = kin[id_]
+        if scene.split is None and options.split is None:
+            splits[number] = due
+        elif splits[number] != due and scene.name not in stored:
+            raise SourceError(
+                f"{scene.name} would go to {splits[number]}, but it shows the same place as "
+                f"{relative.name}, which the dataset has in {due}. Split as before, or leave it "
+                "out with --scenes."
+            )
+    return splits
+
+
+def _shares_beside(
+    stored: Mapping[str, Placed], scenes: Sequence[Scene], ratios: Sequence[float], seed: int
+) -> list[str]:
+    ids = _ids(scenes)
+    by_id = {id_: split for id_, (_, split) in _kin(scenes, stored.values()).items()}
+    earlier = {s.split_id or s.sequence or s.name: split for s, split in stored.values()}
+    by_id |= split_to_fill(set(ids) - by_id.keys(), ratios, seed, Counter(earlier.values()))
+    return [
+        stored[scene.name][1] if scene.name in stored else by_id[id_]
+        for scene, id_ in zip(scenes, ids, strict=True)
+    ]
+
+
+def _kin(scenes: Sequence[Scene], stored: Iterable[Placed]) -> dict[str, Placed]:
+    """By the id that `scenes` are split by: a stored scene that they must share a split with."""
+    by_key = {
+        key: (scene, split)
+        for scene, split in stored
         for key in (scene.split_id, scene.sequence, scene.name)
         if key
     }
-    settled = {
-        id_: kin[key]
-        for scene, id_ in zip(scenes, ids, strict=True)
+    return {
+        id_: by_key[key]
+        for scene, id_ in zip(scenes, _ids(scenes), strict=True)
         for key in (scene.name, scene.sequence, id_)
-        if key in kin
+        if key in by_key
     }
-    if options.split is not None and by_shares:
-        known = {
-            s.split_id or s.sequence or s.name: g.split for g in manifest.groups for s in g.scenes
-        }
-        new = set(ids) - settled.keys()
-        by_id = split_to_fill(
-            new, _ratios(options.split), options.split_seed, Counter(known.values())
-        )
-        by_id |= {id_: split for id_, (_, split) in settled.items()}
-        return [stored.get(scene.name, by_id[id_]) for scene, id_ in zip(scenes, ids, strict=True)]
-
-    splits = []
-    for scene, id_, split in zip(scenes, ids, assigned, strict=True):
-        name, due = settled.get(id_, ("", split))
-        if due != split and (scene.split or options.split) and scene.name not in stored:
-            raise SourceError(
-                f"{scene.name} would go to {split}, but it shows the same place as {name}, which "
-                f"the dataset has in {due}. Split as before, or leave it out with --scenes."
-            )
-        splits.append(split if scene.name in stored and (scene.split or options.split) else due)
-    return splits
 
 
 def former_splits(source: Source, scenes: Sequence[Scene], options: Options) -> list[str]:

@@ -215,6 +215,11 @@ class Release(Source):
         return joint_version(scene.files) if scene.files else None
 
     @classmethod
+    def place_of(cls, name: str) -> str | None:
+        """The `split_id` that a scene shares with others, if its name tells."""
+        return None
+
+    @classmethod
     @abstractmethod
     def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
         """The path of a file that only this release would have, if there is one."""

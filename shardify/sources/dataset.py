@@ -84,7 +84,7 @@ class DatasetSource(Source):
                 partial(_frames, self.dataset, stored, request.fields),
                 fields,
                 split=stored.group.split,
-                split_id=info.split_id,
+                split_id=info.split_id or (self._release or Release).place_of(info.name),
                 expected_frames=info.frames,
                 expected_size=info.size,
                 files=_share_of_shards(stored, fields),

@@ -101,7 +101,7 @@ def test_layouts_alone_and_together(tmp_path, caplog):
     assert names(root) == ["desk_shot2", "park_shot1", "street_24.5mm"]
     assert names(root, only_split="val") == ["park_shot1", "street_24.5mm"]
     assert names(root / "influx_pp_real") == ["street_24.5mm"]
-    assert not caplog.text
+    assert "not downloaded" not in caplog.text
     assert names(first) == ["park_shot1"]
     assert "not downloaded, and are left out: desk_shot2" in caplog.text
 

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import shardify
 from loaders import ClipLoader, original_intrinsics, write_submission
@@ -74,7 +75,10 @@ def test_format_version_1(name, fields, tmp_path):
     out = convert(source, tmp_path / "out", arrays="zstd")
 
     assert Dataset(out).manifest.format_version == 2
-    assert (scenes(out), notes(out)) == (scenes(source), notes(source))
+    assert notes(out) == notes(source)
+    for scene_name, (split, info) in scenes(out).items():
+        assert (split, replace(info, split_id=None)) == scenes(source)[scene_name]
+        assert (info.split_id is not None) == (name == "syn4d")
     options = {"fields": fields, "clip_length": 2, "shuffle": False, "device": "cpu"}
     assert_same_batches(ClipLoader(out, **options), ClipLoader(source, **options))
 

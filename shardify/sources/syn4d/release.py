@@ -74,6 +74,11 @@ class Syn4D(Release):
         archives = [file for file in files if file.path.lower().endswith(ARCHIVE)]
         return next((f.path for f in archives[:ARCHIVES_PEEKED] if _starts_right(store, f)), None)
 
+    @classmethod
+    def place_of(cls, name: str) -> str:
+        """`cave_group` and `cave_sim` share a set."""
+        return name.partition("/")[0].partition("_")[0]
+
     def former_split_id(self, scene: Scene) -> str:
         return scene.name.partition("/")[0]
 
@@ -110,7 +115,7 @@ class Syn4D(Release):
             fields = ("rgb", "camera", "depth", "tracks", "instance", *["caption"] * bool(captions))
             common: dict[str, Any] = {
                 "fields": fields,
-                "split_id": name.partition("_")[0],  # `cave_group` and `cave_sim` share a set
+                "split_id": self.place_of(name),
                 "bundle": name,
                 "expected_size": USUAL_SIZE,
             }
