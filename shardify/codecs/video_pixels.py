@@ -55,8 +55,11 @@ class Orientation(NamedTuple):
         return (width, height) if self.transposed else (height, width)
 
     def applied(self, pixels: Array) -> Array:
-        turned = pixels.swapaxes(0, 1) if self.transposed else pixels
-        return turned[:: self.row_step, :: self.column_step]
+        if self == Orientation():
+            return pixels
+        whole = pixels.view("V3")  # twice as fast to move as single channels
+        turned = whole.swapaxes(0, 1) if self.transposed else whole
+        return turned[:: self.row_step, :: self.column_step].copy().view(np.uint8)
 
 
 def error_options(codec: str) -> dict[str, str]:

@@ -26,6 +26,8 @@ MEMBER_OVERHEAD = 1500
 BYTES_FOR_EACH_ADDED = 100
 """A cut that adds bytes waits until it adds only 1%."""
 ENOUGH_FRAMES, ENOUGH_BYTES = 8, 2**28
+MAX_REORDERING = 16
+"""Both standards' limit."""
 USE_PNG = "convert it without --video keep"
 
 
@@ -100,7 +102,7 @@ def cut_into_runs(
         pictures = [picture for group in run for picture in group.pictures]
         head = _head(track._replace(in_band=inspector.in_band), run, pictures)
         order_in_doubt &= bool((np.diff(head.ranks) > 0).all())
-        if (order_in_doubt and not head.keys.all()) or any(p.traits.unusual for p in pictures):
+        if (order_in_doubt and not head.keys.all()) or _is_unusual(head, run):
             _check_by_decoding(head, pictures)
         data = b"".join([encode_head(head), *(picture.data for picture in pictures)])
         del run[:], pictures  # a run may be large
@@ -217,6 +219,15 @@ def _head(track: Track, run: list[_Group], pictures: list[_Picture]) -> Head:
         shown=np.array([picture.shown for picture in pictures]),
         keys=np.isin(np.arange(len(pictures)), starts),
         disposable=np.array([picture.traits.disposable for picture in pictures]),
+    )
+
+
+def _is_unusual(head: Head, run: list[_Group]) -> bool:
+    too_late = (np.arange(len(head.ranks)) - head.ranks).max() > MAX_REORDERING
+    return bool(too_late) or any(
+        len({picture.time for picture in group.pictures}) < len(group.pictures)
+        or any(picture.traits.unusual for picture in group.pictures)
+        for group in run
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 import shardify
 from loaders import ClipLoader
@@ -252,7 +253,21 @@ def other_codec():
     return out.getvalue()
 
 
+def with_one_time_twice(packets):
+    packets[14].pts = packets[11].pts
+    return packets
+
+
+def of_two_kinds():
+    config = av.open(io.BytesIO(film(settings="cabac=0"))).streams.video[0].codec_context.extradata
+    note = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(config))
+    note.update(config)
+    return remuxed(film(), lambda packets: packets[10].set_sidedata(note) or packets)
+
+
 REFUSED = {
+    "joins videos of several kinds": of_two_kinds,
+    "if it plays": lambda: remuxed(film(), with_one_time_twice),
     "takes only H.264 and HEVC": other_codec,
     "interlaced": lambda: film(settings="interlaced=1"),
     "not in the order of their times|another order": lambda: remuxed(film(), without_reordering),
