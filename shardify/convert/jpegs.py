@@ -17,7 +17,7 @@ def as_jpeg(
         return given
     pixels = decode_jpeg(picture) if isinstance(picture, bytes) else picture
     if size != original:
-        return encode_jpeg(Colour().resized(pixels, size), quality or DEFAULT_QUALITY)
+        return encode_jpeg(Colour().shrunk(pixels, size), quality or DEFAULT_QUALITY)
     made = encode_jpeg(pixels, quality or DEFAULT_QUALITY)
     # A second compression only loses more, so it must at least save bytes.
     return given if given and len(given) <= len(made) else made

@@ -218,7 +218,7 @@ def mix(tmp_path_factory):
         return plain_frame(SIZE, **(arrays | changes))
 
     tiny = chance.uniform(1e-50, 1.001e-50, SIZE)
-    frames = [frame(), frame(9), frame(length=0.5), frame(depth=None), frame(depth=tiny), frame()]
+    frames = [frame(), frame(9), frame(length=0.98), frame(depth=None), frame(depth=tiny), frame()]
     frames[-1].arrays["normal"][0, 0] = np.nan
     source = Listed(a=frames)
     source.conventions = shardify.Conventions(normal_axes="right-up-backward")
