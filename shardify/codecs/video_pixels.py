@@ -62,6 +62,12 @@ class Orientation(NamedTuple):
         return turned[:: self.row_step, :: self.column_step].copy().view(np.uint8)
 
 
+def pyav_version() -> int:
+    import av
+
+    return int(av.__version__.partition(".")[0])
+
+
 def error_options(codec: str) -> dict[str, str]:
     """For a decoder that lets no damage pass, provided that each frame's `is_corrupt` is read."""
     # The H.264 decoder marks the frames that it had to patch up. Told to stop at any error, it
@@ -80,8 +86,11 @@ def to_rgb(frame: "VideoFrame", orientation: Orientation) -> Array:
     """(H, W, 3) uint8, which need not be contiguous."""
     from av.video.reformatter import VideoReformatter
 
-    if not hasattr(_thread, "scaler"):  # setting one up costs as much as using it
-        _thread.scaler = VideoReformatter()
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
-    rgb = _thread.scaler.reformat(frame, format="rgb24", threads=1)
+    # Setting a scaler up costs as much as using it. An old PyAV's keeps its last colours.
+    if getattr(_thread, "colours", None) != (colours := (frame.colorspace, frame.color_range)):
+        _thread.scaler, _thread.colours = VideoReformatter(), colours
+    # From PyAV 17 the scaler starts threads of its own unless told not to; before, it has none.
+    one_thread = {"threads": 1} if pyav_version() >= 17 else {}
+    rgb = _thread.scaler.reformat(frame, format="rgb24", **one_thread)
     return orientation.applied(rgb.to_ndarray())

@@ -16,7 +16,7 @@ from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, VideoPicture, reading
 from shardify.sources.files import Entry
-from shardify.sources.video_runs import Run, cut_into_runs
+from shardify.sources.video_runs import Run, check_one_kind, cut_into_runs
 from shardify.sources.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -92,6 +92,8 @@ def video_pictures(
     entry = video if isinstance(video, Entry) else _local_entry(Path(video))
     with reading(entry.place), open_video(entry, "mp4") as (container, stream):
         if workspace.keeps_video:
+            with entry.open() as file:
+                check_one_kind(file)
             for run in cut_into_runs(container, stream, frames):
                 yield from (KeptPicture(run, position) for position in range(run.frames))
             return

@@ -1,10 +1,12 @@
 """Cutting a video into runs of frames that decode alone, without decoding it."""
 
 import itertools
+import os
+import re
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from shardify.codecs.mp4_file import Head, Track, encode_head
 from shardify.codecs.video import VideoReader
 from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
+from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.nal import Inspector, Traits
 
 if TYPE_CHECKING:
@@ -76,6 +79,22 @@ class _Group:
     @property
     def frames(self) -> int:
         return sum(picture.shown for picture in self.pictures)
+
+
+def check_one_kind(file: BinaryIO) -> None:
+    """An mp4 may describe its packets in several ways. PyAV tells of only the first."""
+    while len(header := file.read(8)) == 8:
+        size, header_size = int.from_bytes(header[:4], "big"), 8
+        if size == 1:
+            size, header_size = int.from_bytes(file.read(8), "big"), 16
+        if not header_size <= size < 2**48:
+            return
+        if header[4:] == b"moov":
+            movie = file.read(min(size - header_size, MAX_MEMBER_BYTES))
+            if re.search(rb"stsd\0{7}[^\0\1]....(avc|hvc|hev|dvh)", movie, re.DOTALL):
+                raise ValueError(f"it joins videos of several kinds; {USE_PNG}")
+            return
+        file.seek(size - header_size, os.SEEK_CUR)
 
 
 def cut_into_runs(
@@ -149,8 +168,8 @@ def _pictures(packets: Packets, inspector: Inspector, start: int) -> Iterator[_P
             continue
         if packet.is_corrupt:
             raise ValueError("it is cut short or corrupt (a packet is incomplete)")
-        if packet.pts is None or packet.has_sidedata("new_extradata"):
-            raise ValueError(f"it lacks time stamps, or joins videos of several kinds; {USE_PNG}")
+        if packet.pts is None:
+            raise ValueError(f"it lacks time stamps; {USE_PNG}")
         shown = packet.pts >= start and not packet.is_discard
         yield _Picture(data, packet.pts, shown, inspector.inspect(data))
 

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 import shardify
 from loaders import ClipLoader
@@ -26,6 +25,7 @@ from tests.helpers import DATA, assert_same_batches, convert, digests, read_arch
 from tests.video.films import Films, film, kept, packets, played
 
 OPEN = "keyint=10:open-gop=1:bframes=3"
+TO_DESCRIPTIONS = b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd"
 KINDS = {
     "h264": {},
     "h264 without B-frames": {"settings": "keyint=10:bframes=0"},
@@ -138,11 +138,19 @@ def with_edits(data, *edits):
     at = data.rindex(b"elst") - 4
     delay = int.from_bytes(data[at + 20 : at + 24], "big")
     rows = np.array([(40 * count, delay + 512 * first, 1 << 16) for first, count in edits], ">u4")
-    grown = bytearray(data[: at + 12] + len(rows).to_bytes(4, "big") + rows.tobytes())
-    for box in (b"moov", b"trak", b"edts", b"elst"):
+    table = len(rows).to_bytes(4, "big") + rows.tobytes()
+    return replaced(data, slice(at + 12, at + 28), table, (b"moov", b"trak", b"edts", b"elst"))
+
+
+def replaced(data, old, new, boxes):
+    """Within those nested boxes, at the end of the file."""
+    changed = bytearray(data[: old.start] + new + data[old.stop :])
+    for box in boxes:
         size = slice(data.rindex(box) - 4, data.rindex(box))
-        grown[size] = (int.from_bytes(data[size], "big") + 12 * (len(rows) - 1)).to_bytes(4, "big")
-    return bytes(grown) + data[at + 28 :]
+        changed[size] = (int.from_bytes(data[size], "big") + len(changed) - len(data)).to_bytes(
+            4, "big"
+        )
+    return bytes(changed)
 
 
 @pytest.mark.parametrize("kind", ["h264", "hevc open"])
@@ -167,19 +175,10 @@ def test_rotation(tmp_path, matrix):
 
 
 def test_colour_tags_that_only_the_container_has(tmp_path):
-    out = io.BytesIO()
-    with av.open(io.BytesIO(film())) as source, av.open(out, "w", format="mp4") as file:
-        tags = source.streams.video[0].codec_context
-        tags.color_primaries = tags.color_trc = tags.colorspace = 1
-        stream = file.add_stream_from_template(source.streams.video[0])
-        for name in ("color_primaries", "color_trc", "colorspace"):
-            setattr(stream.codec_context, name, 1)
-        for packet in (packet for packet in source.demux(video=0) if packet.size):
-            packet.stream = stream
-            file.mux(packet)
-    expected = played(out.getvalue())
-    assert not np.array_equal(expected, played(film()))
-    assert_holds(kept(tmp_path, out.getvalue()), expected)
+    at, bt709_full_range = film().rindex(b"avcC") - 4, b"\0\0\0\x13colrnclx\0\1\0\1\0\1\x80"
+    tagged = replaced(film(), slice(at, at), bt709_full_range, (*TO_DESCRIPTIONS, b"avc1"))
+    assert not np.array_equal(played(tagged), played(film()))
+    assert_holds(kept(tmp_path, tagged), played(tagged))
 
 
 def test_parameter_sets_that_change_within_the_stream(tmp_path):
@@ -259,10 +258,10 @@ def with_one_time_twice(packets):
 
 
 def of_two_kinds():
-    config = av.open(io.BytesIO(film(settings="cabac=0"))).streams.video[0].codec_context.extradata
-    note = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(config))
-    note.update(config)
-    return remuxed(film(), lambda packets: packets[10].set_sidedata(note) or packets)
+    data = film()
+    at = data.rindex(b"stsd") + 8
+    entry = data[at + 4 :][: int.from_bytes(data[at + 4 : at + 8], "big")]
+    return replaced(data, slice(at, at + 4), b"\0\0\0\2" + entry, TO_DESCRIPTIONS)
 
 
 REFUSED = {
