@@ -119,7 +119,7 @@ class Encoder:
                 continue
             if isinstance(kind := self.codecs[name].kind, MapKind):
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
-                    array = kind.resized(array, size)
+                    array = kind.shrunk(array, size)
                 field_sizes[name] = array.shape[:2]
             given = frame.arrays.get(name)
             if isinstance(given, StoredArray) and given.column.is_rounded:

@@ -1,10 +1,12 @@
 """Cutting a video into runs of frames that decode alone, without decoding it."""
 
 import itertools
+import os
+import re
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from shardify.codecs.mp4_file import Head, Track, encode_head
 from shardify.codecs.video import VideoReader
 from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
+from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.nal import Inspector, Traits
 
 if TYPE_CHECKING:
@@ -26,6 +29,8 @@ MEMBER_OVERHEAD = 1500
 BYTES_FOR_EACH_ADDED = 100
 """A cut that adds bytes waits until it adds only 1%."""
 ENOUGH_FRAMES, ENOUGH_BYTES = 8, 2**28
+MAX_REORDERING = 16
+"""Both standards' limit."""
 USE_PNG = "convert it without --video keep"
 
 
@@ -76,6 +81,22 @@ class _Group:
         return sum(picture.shown for picture in self.pictures)
 
 
+def check_one_kind(file: BinaryIO) -> None:
+    """An mp4 may describe its packets in several ways. PyAV tells of only the first."""
+    while len(header := file.read(8)) == 8:
+        size, header_size = int.from_bytes(header[:4], "big"), 8
+        if size == 1:
+            size, header_size = int.from_bytes(file.read(8), "big"), 16
+        if not header_size <= size < 2**48:
+            return
+        if header[4:] == b"moov":
+            movie = file.read(min(size - header_size, MAX_MEMBER_BYTES))
+            if re.search(rb"stsd\0{7}[^\0\1]....(avc|hvc|hev|dvh)", movie, re.DOTALL):
+                raise ValueError(f"it joins videos of several kinds; {USE_PNG}")
+            return
+        file.seek(size - header_size, os.SEEK_CUR)
+
+
 def cut_into_runs(
     container: "InputContainer", stream: "VideoStream", wanted: Container[int] | None = None
 ) -> Iterator[Run]:
@@ -100,7 +121,7 @@ def cut_into_runs(
         pictures = [picture for group in run for picture in group.pictures]
         head = _head(track._replace(in_band=inspector.in_band), run, pictures)
         order_in_doubt &= bool((np.diff(head.ranks) > 0).all())
-        if (order_in_doubt and not head.keys.all()) or any(p.traits.unusual for p in pictures):
+        if (order_in_doubt and not head.keys.all()) or _is_unusual(head, run):
             _check_by_decoding(head, pictures)
         data = b"".join([encode_head(head), *(picture.data for picture in pictures)])
         del run[:], pictures  # a run may be large
@@ -147,8 +168,8 @@ def _pictures(packets: Packets, inspector: Inspector, start: int) -> Iterator[_P
             continue
         if packet.is_corrupt:
             raise ValueError("it is cut short or corrupt (a packet is incomplete)")
-        if packet.pts is None or packet.has_sidedata("new_extradata"):
-            raise ValueError(f"it lacks time stamps, or joins videos of several kinds; {USE_PNG}")
+        if packet.pts is None:
+            raise ValueError(f"it lacks time stamps; {USE_PNG}")
         shown = packet.pts >= start and not packet.is_discard
         yield _Picture(data, packet.pts, shown, inspector.inspect(data))
 
@@ -217,6 +238,15 @@ def _head(track: Track, run: list[_Group], pictures: list[_Picture]) -> Head:
         shown=np.array([picture.shown for picture in pictures]),
         keys=np.isin(np.arange(len(pictures)), starts),
         disposable=np.array([picture.traits.disposable for picture in pictures]),
+    )
+
+
+def _is_unusual(head: Head, run: list[_Group]) -> bool:
+    too_late = (np.arange(len(head.ranks)) - head.ranks).max() > MAX_REORDERING
+    return bool(too_late) or any(
+        len({picture.time for picture in group.pictures}) < len(group.pictures)
+        or any(picture.traits.unusual for picture in group.pictures)
+        for group in run
     )
 
 
