@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -13,10 +14,12 @@ from loaders import ClipLoader, original_intrinsics, write_submission
 from shardify import ShardifyError
 from shardify.format import Dataset
 from shardify.manage.verify import verify
+from shardify.sources import open_source
 from tests.conversion.made_up import SIZE, Listed, camera, frame, outcome, scene
 from tests.helpers import (
     DATA,
     FULL_SCENE,
+    Numbered,
     assert_same_batches,
     convert,
     copy_of,
@@ -206,3 +209,23 @@ def test_swapped_places_are_refused(numbered, tmp_path):
     with pytest.raises(ShardifyError, match="both SOURCE and DEST"):
         convert(small, small)
     assert digests(tmp_path) == before
+
+
+def test_parts_give_the_same_bytes_from_a_source_that_has_travelled(numbered, tmp_path):
+    """Ray pickles the source for its workers."""
+    source = pickle.loads(pickle.dumps(open_source(numbered)))
+    for part in ("1/2", "2/2"):
+        convert(source, tmp_path / "parts", part=part, shard_size="1KB")
+
+    assert len(Dataset(tmp_path / "parts").manifest.groups) > 1
+    whole = convert(numbered, tmp_path / "whole", shard_size="1KB")
+    assert digests(tmp_path / "parts") == digests(whole)
+
+
+def test_a_copy_follows_its_growing_source(tmp_path):
+    full, small = tmp_path / "full", tmp_path / "small"
+    for lengths in ([3], [3, 4]):
+        convert(convert(Numbered(lengths), full, add=True), small, add=True, max_side=16)
+
+    direct = convert(Numbered([3, 4]), tmp_path / "direct", max_side=16)
+    assert members(small) == members(direct)
