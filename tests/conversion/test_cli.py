@@ -40,7 +40,7 @@ def test_converting_imports_nothing_heavy():
         (["convert", "nowhere", "out"], "nowhere is not a folder with files"),
         (
             ["convert", DATA / "recipe", "out"],
-            "holds no release.*2 .json files(.*\n)+.*syn4d: .*\n",
+            "holds no release.*2 .json files(.*\n)+.*syn4d: (.*\n)+",
         ),
         (["convert", DATA, "out"], "several releases"),
         (["convert", DATA / "format-v1/synth", "."], "not empty.*order is SOURCE, then DEST"),
