@@ -24,7 +24,6 @@ def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> N
 
 def seal(store: Store, manifest: bytes, replaces: Manifest | None = None) -> None:
     """Write the manifest, once all else is durable."""
-    new_card = None
     if store.is_hub:
         try:
             card = store.read(CARD)
@@ -32,10 +31,8 @@ def seal(store: Store, manifest: bytes, replaces: Manifest | None = None) -> Non
             card = None
         # A card names every group. One that its owner has written or edited is kept.
         if card is None or (replaces and card == dataset_card(replaces).encode()):
-            new_card = dataset_card(decode_manifest(manifest, MANIFEST)).encode()
+            store.write(CARD, dataset_card(decode_manifest(manifest, MANIFEST)).encode())
     store.flush()
-    if new_card:
-        store.write(CARD, new_card)
     store.write(MANIFEST, manifest)
     store.flush()
 

@@ -201,7 +201,7 @@ class _SceneMembers:
                     if place.position == 0:
                         runs[name] = self._run(name, place, length, keep_video)
                     shared[name] = next(runs[name])
-            # Read-only, so that the converter sees no need to copy them.
+            # Read-only, so that the converter does not copy the decoded frames.
             yield partial(self._frame, number, spans, MappingProxyType(shared))
 
     def _run(self, name: str, place: Place, length: int, keep_video: bool) -> Iterator[Any]:
