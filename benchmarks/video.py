@@ -93,7 +93,7 @@ def decord_clips(video: Path, length: int, clips: int) -> Work:
 
 
 def random_clips(release: Path, folder: Path, length: int) -> None:
-    clips = 12 * CORES
+    clips = 288 // length * CORES
     options = {"clip_length": length, "clip_hop": 1, "steps_per_epoch": clips, "device": "cpu"}
     contenders = {"decord": decord_clips(release / "video.mp4", length, clips)}
     for video in ("keep", "png"):
