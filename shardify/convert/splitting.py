@@ -4,17 +4,23 @@ import json
 import logging
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from shardify.common.errors import SettingError
 from shardify.common.settings import parse_settings
 from shardify.convert.options import Options
+from shardify.format import Manifest
+from shardify.format.manifest import SceneInfo
 from shardify.sources import Scene, Source, SourceError
-from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank
+from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank, split_to_fill
 
 log = logging.getLogger("shardify")
+
+Placed = tuple[SceneInfo, str]
+"""A stored scene, and its split."""
 
 
 class Splits(NamedTuple):
@@ -25,18 +31,73 @@ class Splits(NamedTuple):
 
 def assign_splits(source: Source, scenes: Sequence[Scene], options: Options) -> Splits:
     """The views of a sequence stay together, unless the source itself names a split for each."""
-    ids = _one_for_each_sequence(scenes, [scene.split_id for scene in scenes], "`split_id`")
     named = {scene.sequence: scene.split for scene in scenes if scene.sequence and scene.split}
     splits = _assign(
         source,
         scenes,
-        [id_ or scene.sequence or scene.name for scene, id_ in zip(scenes, ids, strict=True)],
+        _ids(scenes),
         [scene.split or named.get(scene.sequence or "") for scene in scenes],
         options,
     )
     if options.split is not None:
         _one_for_each_sequence(scenes, splits.of_scenes, f"split in {options.split}")
     return splits
+
+
+def splits_beside(
+    manifest: Manifest, source: Source, scenes: Sequence[Scene], options: Options
+) -> list[str]:
+    """For `--add`. A new scene follows its stored kin, even those that the source has lost."""
+    stored = {scene.name: (scene, g.split) for g in manifest.groups for scene in g.scenes}
+    if options.split is not None and _is_shares(options.split):
+        return _shares_beside(stored, scenes, _ratios(options.split), options.split_seed)
+
+    # The stored scenes that are still listed are split again, and must come out as before.
+    listed = {scene.name for scene in scenes}
+    kin = _kin(scenes, [pair for name, pair in stored.items() if name not in listed])
+    splits = assign_splits(source, scenes, options).of_scenes
+    for number, (scene, id_) in enumerate(zip(scenes, _ids(scenes), strict=True)):
+        if id_ not in kin:
+            continue
+        relative, due = kin[id_]
+        if scene.split is None and options.split is None:
+            splits[number] = due
+        elif splits[number] != due and scene.name not in stored:
+            raise SourceError(
+                f"{scene.name} would go to {splits[number]}, but it shows the same place as "
+                f"{relative.name}, which the dataset has in {due}. Split as before, or leave it "
+                "out with --scenes."
+            )
+    return splits
+
+
+def _shares_beside(
+    stored: Mapping[str, Placed], scenes: Sequence[Scene], ratios: Sequence[float], seed: int
+) -> list[str]:
+    ids = _ids(scenes)
+    by_id = {id_: split for id_, (_, split) in _kin(scenes, stored.values()).items()}
+    earlier = {s.split_id or s.sequence or s.name: split for s, split in stored.values()}
+    by_id |= split_to_fill(set(ids) - by_id.keys(), ratios, seed, Counter(earlier.values()))
+    return [
+        stored[scene.name][1] if scene.name in stored else by_id[id_]
+        for scene, id_ in zip(scenes, ids, strict=True)
+    ]
+
+
+def _kin(scenes: Sequence[Scene], stored: Iterable[Placed]) -> dict[str, Placed]:
+    """By the id that `scenes` are split by: a stored scene that they must share a split with."""
+    by_key = {
+        key: (scene, split)
+        for scene, split in stored
+        for key in (scene.split_id, scene.sequence, scene.name)
+        if key
+    }
+    return {
+        id_: by_key[key]
+        for scene, id_ in zip(scenes, _ids(scenes), strict=True)
+        for key in (scene.name, scene.sequence, id_)
+        if key in by_key
+    }
 
 
 def former_splits(source: Source, scenes: Sequence[Scene], options: Options) -> list[str]:
@@ -67,6 +128,16 @@ def report_empty(splits: Splits, filled: Collection[str], options: Options) -> N
         )
 
 
+def _ids(scenes: Sequence[Scene]) -> list[str]:
+    """What each scene is split by."""
+    ids = _one_for_each_sequence(scenes, [scene.split_id for scene in scenes], "`split_id`")
+    return [id_ or scene.sequence or scene.name for scene, id_ in zip(scenes, ids, strict=True)]
+
+
+def _is_shares(split: str | tuple[float, ...] | None) -> bool:
+    return bool(re.fullmatch(r"[-\d.,\s]+", split) if isinstance(split, str) else split is not None)
+
+
 def _assign(
     source: Source,
     scenes: Sequence[Scene],
@@ -80,7 +151,7 @@ def _assign(
             [split or split_by_digest(id_, options.split_seed) for split, id_ in pairs],
             source.expected_splits if all(own) else SPLIT_NAMES,
         )
-    elif isinstance(options.split, str) and not re.fullmatch(r"[-\d.,\s]+", options.split):
+    elif isinstance(options.split, str) and not _is_shares(options.split):
         splits = _from_file(options.split, scenes, ids)
     else:
         ratios = _ratios(options.split)

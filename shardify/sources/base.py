@@ -106,6 +106,8 @@ class SceneDetails:
     """Fields whose members are there, but empty."""
     bound_frames: tuple[int, ...] | None = None
     notes: SceneNotes | None = None
+    original_size: tuple[int, int] | None = None
+    """The release's (H, W), if the frames have been shrunk already."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +189,8 @@ class Source(ABC):
         """JSON values for the manifest."""
         return {}
 
-    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+    @classmethod
+    def rescale_record(cls, record: dict[str, Array], scale: Array) -> dict[str, Any]:
         """The npz's values for a picture resized by `scale` = (sx, sy)."""
         scaled = dict(record)
         for key in {"K", "K_extrapolated"} & set(record):
@@ -210,6 +213,11 @@ class Release(Source):
 
     def fingerprint(self, scene: Scene) -> str | None:
         return joint_version(scene.files) if scene.files else None
+
+    @classmethod
+    def place_of(cls, name: str) -> str | None:
+        """The `split_id` that a scene shares with others, if its name tells."""
+        return None
 
     @classmethod
     @abstractmethod

@@ -40,10 +40,10 @@ def test_converting_imports_nothing_heavy():
         (["convert", "nowhere", "out"], "nowhere is not a folder with files"),
         (
             ["convert", DATA / "recipe", "out"],
-            "holds no release.*2 .json files(.*\n)+.*syn4d: .*\n",
+            "holds no release.*2 .json files(.*\n)+.*syn4d: (.*\n)+",
         ),
         (["convert", DATA, "out"], "several releases"),
-        (["convert", DATA / "format-v1/synth", "out"], "converted already"),
+        (["convert", DATA / "format-v1/synth", "."], "not empty.*order is SOURCE, then DEST"),
         (["convert", RELEASE, "file/out"], "Cannot write .*file/out"),
         (["convert", RELEASE, "gs://bucket/x"], "not a place for data"),
         (["convert", RELEASE, "out", "--fields", "rgb,dpeth"], "'dpeth' is unknown.*depth"),

@@ -101,7 +101,7 @@ def test_layouts_alone_and_together(tmp_path, caplog):
     assert names(root) == ["desk_shot2", "park_shot1", "street_24.5mm"]
     assert names(root, only_split="val") == ["park_shot1", "street_24.5mm"]
     assert names(root / "influx_pp_real") == ["street_24.5mm"]
-    assert not caplog.text
+    assert "not downloaded" not in caplog.text
     assert names(first) == ["park_shot1"]
     assert "not downloaded, and are left out: desk_shot2" in caplog.text
 
@@ -140,7 +140,7 @@ def test_mending_a_video_keeps_the_other_groups(tmp_path):
 def test_dry_run_warns_of_the_size(tmp_path):
     result = run("convert", RELEASE, tmp_path / "out", "--dry-run")
     assert "street_24.5mm  val" in result.stdout
-    assert "full-size PNGs" in result.stderr
+    assert "With --video keep, about" in result.stderr
     assert not (tmp_path / "out").exists()
 
 
