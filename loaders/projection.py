@@ -1,6 +1,6 @@
 """Between a batch's pixels and directions, through whichever lens each frame has."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,21 @@ def unproject(batch: Mapping[str, Any], pixels: Tensor) -> Tensor:
     x, y, z = cameras.unproject(*flat.unbind(1))
     rays = torch.stack([x, y, torch.zeros_like(x) + z], dim=1)
     return _restored(rays / rays.norm(dim=1, keepdim=True), batch, pixels)
+
+
+def note_models(lens_model: Tensor, models: Iterable[int]) -> None:
+    """Let the host remember which lens models a batch's tensor holds."""
+    vars(lens_model)["models"] = set(models)
+
+
+def noted_forms(batch: Mapping[str, Any]) -> Forms | None:
+    """For a batch on an accelerator, whose `lens_model` is still the loader's own tensor."""
+    lens_model = batch.get("lens_model")
+    if not hasattr(lens_model, "models") or batch["lens_model"].is_cpu:
+        return None
+    # A user may put OpenCV's coefficients into `distortion`.
+    noted = {0, *batch["lens_model"].models}
+    return {model: used for model, used in all_forms().items() if model in noted}
 
 
 def projection_of(
@@ -72,7 +87,9 @@ def _flattened(
         )
     values = values if values.dtype == torch.float64 else values.float()
     K = move(K, values.device).to(values.dtype).reshape(-1, 3, 3)
-    return values.reshape(len(K), channels, -1), projection_of(K, *_lenses(batch, len(K)))
+    return values.reshape(len(K), channels, -1), projection_of(
+        K, *_lenses(batch, len(K)), noted_forms(batch)
+    )
 
 
 def _lenses(batch: Mapping[str, Any], count: int) -> tuple[Tensor, Tensor]:

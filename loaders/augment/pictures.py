@@ -28,12 +28,16 @@ def centre_crop(source: Size, size: Size) -> Floats:
     return crop_box(np.array(source, float), size, np.zeros(2), np.array(False))
 
 
-def crop_and_resize(pictures: Tensor, geometry: Geometry) -> Tensor:
+def crop_and_resize(pictures: Tensor, geometry: Geometry, source: Size) -> Tensor:
     """For frames that share one box of whole pixels. It may return a view."""
     left, top, width, height = geometry.box[0].astype(int).tolist()
-    cropped = pictures[..., top : top + height, left : left + width]
+    # Smaller pictures regain the source's pixels along the axis that is cut, for an exact crop.
+    sides = zip((height, width), source, pictures.shape[-2:], strict=True)
+    whole = _resized(pictures, tuple(full if kept < full else own for kept, full, own in sides))
+    cropped = whole[..., top : top + height, left : left + width]
     resized = _resized(cropped, geometry.size)
-    return resized if resized is cropped or resized.dtype == torch.uint8 else resized.clamp_(0, 1)
+    is_untouched = whole is pictures and resized is cropped
+    return resized if is_untouched or resized.dtype == torch.uint8 else resized.clamp_(0, 1)
 
 
 def reduce_for_warp(pictures: Tensor, geometry: Geometry, source: Size) -> Reduced:

@@ -118,8 +118,10 @@ class Warp(PixelMapping):
     def bicubic(self, pictures: Tensor) -> Tensor:
         """As uint8, or as float32 in [0, 1]."""
         geometry = self.geometry
-        if self.is_plain and pictures.shape[-2:] == self.source:
-            resized = self.prepared("resized", pictures, lambda p: crop_and_resize(p, geometry))
+        if self.is_plain:
+            resized = self.prepared(
+                "resized", pictures, lambda p: crop_and_resize(p, geometry, self.source)
+            )
             return resized[..., self.band, :]
         reduced = self.prepared(
             "reduced", pictures, lambda p: reduce_for_warp(p, geometry, self.source)

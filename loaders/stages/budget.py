@@ -56,10 +56,11 @@ def divide_memory(
         return max(least, int(share * allowed) // max(1, each))
 
     workers = min(workers, affordable(1 / 4, scratch, least=2))
+    tasks = frames // settings.clip_length if setup.has_video else frames  # a clip decodes as one
     batch, least = frames * held, 1
     if device.type != "cpu":
         # With one batch, the decoders would stand idle during its upload and until it is taken.
         batch, least = sum(capacity_for(frames * size) for size in sizes), 2
-    decoded = min(2 + math.ceil(2 * workers / frames), affordable(1 / 2, batch, least))
+    decoded = min(2 + math.ceil(2 * workers / tasks), affordable(1 / 2, batch, least))
     fetched = min(1 + math.ceil(2 * connections / frames), affordable(1 / 4, frames * stored))
     return Budget(workers, connections, decoded, fetched)

@@ -4,27 +4,35 @@ import io
 import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from shardify.codecs import Codec
+from shardify.codecs.jpeg import check_jpeg, is_jpeg
 from shardify.codecs.npz import decode_record, encode_record
 from shardify.codecs.png import check_png, decode_png
+from shardify.codecs.png_file import SIGNATURE as PNG_SIGNATURE
+from shardify.codecs.video import Video
 from shardify.common.arrays import Array, Size
 from shardify.common.errors import SettingError
 from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
+from shardify.convert import version1
 from shardify.convert.cameras import camera_values, lens_model
 from shardify.convert.declare import columns_of, declare_columns
+from shardify.convert.jpegs import as_jpeg, picture_column
 from shardify.format import Column
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
 from shardify.format.index import checksum
-from shardify.format.manifest import Encoding
+from shardify.format.manifest import FORMAT_VERSION, Encoding
 from shardify.kinds import MapKind
 from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
+from shardify.sources.dataset import StoredArray
+from shardify.sources.video import DecodedPicture, KeptPicture
 
 
 @dataclass(eq=False)
@@ -38,6 +46,9 @@ class Cell:
     """Kept for a run that is not yet encoded, and for the index's copy of a value."""
     frames: int = 1
     """In the member."""
+    kept: KeptPicture | None = None
+    pieces: tuple[Array, Array] | None = None
+    """Each piece's offset in `data`, size and checksum; and the pieces that each frame needs."""
 
     def __post_init__(self) -> None:
         self.checksum = 0 if self.data is None else checksum(self.data)
@@ -62,9 +73,16 @@ def reduced_size(size: Size, max_side: int | None) -> Size:
 
 
 class Encoder:
-    def __init__(self, source: Source, fields: Collection[str], encoding: Encoding) -> None:
+    def __init__(
+        self,
+        source: Source,
+        fields: Collection[str],
+        encoding: Encoding,
+        version: int = FORMAT_VERSION,
+    ) -> None:
         """Of a frame's arrays, those of `fields` are stored."""
         self.source, self._encoding = source, encoding
+        self._is_version1 = version == 1
         self._declared = declare_columns(source, encoding.arrays)
         self.columns = {c.name: c for c in columns_of(fields, self._declared.values())}
         self.codecs: dict[str, Codec] = {n: c.make_codec() for n, c in self.columns.items()}
@@ -93,23 +111,45 @@ class Encoder:
             for name in camera.keys() & {"K", "K_extrapolated"}:
                 camera[name] = scale_intrinsics(camera[name], scale)
 
+        if not isinstance(picture, KeptPicture):
+            picture = as_jpeg(picture, original, size, self._encoding.jpeg) or picture
         cells, field_sizes = {}, {}
         for name, array in {"rgb": picture, "camera": record, **arrays}.items():
+            if isinstance(array, KeptPicture):
+                cells[name] = self._kept_cell(array)
+                continue
             if isinstance(array, bytes):
-                shape = (3,) if name == "rgb" else ()
-                cells[name] = Cell(replace(self.columns[name], shape=shape), array)
+                column = self.columns[name]
+                cells[name] = Cell(
+                    picture_column(column, array) if name == "rgb" else column, array
+                )
                 continue
             if isinstance(kind := self.codecs[name].kind, MapKind):
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
-                    array = kind.shrunk(array, size)
+                    array = self._shrunk(kind, array, size)
                 field_sizes[name] = array.shape[:2]
-            cells[name] = self._cell(name, array)
+            given = frame.arrays.get(name)
+            if isinstance(given, StoredArray) and given.column.is_rounded:
+                cells[name] = self._cell_of_rounded(name, array, given)
+            else:
+                cells[name] = self._cell(name, array)
         return Sample(cells, camera, frame.camera.lens, size, original, field_sizes)
+
+    def _shrunk(self, kind: MapKind, array: Array, size: Size) -> Array:
+        return version1.shrunk(kind, array, size) if self._is_version1 else kind.shrunk(array, size)
 
     def _picture(self, frame: Frame) -> tuple[Any, Size]:
         """Its pixels, or its bytes if those are kept."""
         picture: Any = frame.rgb
-        if isinstance(picture, bytes):
+        if isinstance(picture, DecodedPicture):
+            picture = picture.pixels()
+        if isinstance(picture, KeptPicture):
+            height, width = picture.run.size
+        elif isinstance(picture, bytes) and is_jpeg(picture):
+            height, width = check_jpeg(picture)
+        elif isinstance(picture, bytes):
+            if not picture.startswith(PNG_SIGNATURE):
+                raise ValueError("it is not a PNG or a JPEG; give other pictures as their pixels")
             width, height = check_png(picture)[:2]
             if self._encoding.png == "fast":
                 picture = decode_png(picture)
@@ -162,6 +202,29 @@ class Encoder:
             raise ValueError(f"its {name} cannot be made a NumPy array: {error}") from None
         except ValueError as error:
             raise ValueError(f"its {name} {error}") from None
+
+    def _kept_cell(self, picture: KeptPicture) -> Cell:
+        column = replace(self.columns["rgb"], codec=Video.name, member=Video.suffix, shape=(3,))
+        if picture.position:
+            return Cell(column, None, kept=picture)
+        data = memoryview(picture.run.data)
+        bounds, needs = Video(column.make_kind()).pieces(data)
+        spans = [(a, b - a, checksum(data[a:b])) for a, b in pairwise(bounds.tolist())]
+        pieces = np.array(spans, np.uint64), needs
+        return Cell(column, picture.run.data, frames=len(needs), kept=picture, pieces=pieces)
+
+    def _cell_of_rounded(self, name: str, array: Array, stored: StoredArray) -> Cell:
+        """Its bound holds only while its values stay as they are."""
+        was, is_resized = stored.column, array.shape != stored.array.shape
+        column = self.columns[name]
+        if column.within and column.codec == was.codec and stored.member and not is_resized:
+            return Cell(replace(was, gaps=False), bytes(stored.member))
+        cell = self._cell(name, array)
+        if is_resized or column.within or np.dtype(cell.column.dtype) != array.dtype:
+            cell.column = replace(cell.column, within={}, unbounded=True)
+        else:
+            cell.column = replace(cell.column, within=was.within, unbounded=was.unbounded)
+        return cell
 
     def _cell(self, name: str, array: Array) -> Cell:
         codec = self.codecs[name]

@@ -14,9 +14,9 @@ from shardify.convert.options import Options
 from shardify.convert.pack import Create, Packer
 from shardify.convert.plan import GroupPlan
 from shardify.convert.scene import ConvertedScene, SceneReader
-from shardify.format import Column, tar
-from shardify.format.index import IndexFile, encode_index
-from shardify.format.manifest import GroupInfo, MeshInfo, StoredFile
+from shardify.format import Column, tar, version1
+from shardify.format.index import Index, IndexFile, encode_index
+from shardify.format.manifest import FORMAT_VERSION, GroupInfo, MeshInfo, StoredFile
 from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import reading
 from shardify.sources.workspace import Workspace
@@ -52,12 +52,16 @@ class GroupConverter:
         options: Options,
         workers: Workers,
         create: Create,
-        encode_index: Callable[[IndexFile], bytes] = encode_index,
+        version: int = FORMAT_VERSION,
     ) -> None:
+        """An older `version` is for checking and rebuilding the datasets that have it."""
         self._plan, self._options, self._workers = plan, options, workers
-        self._create, self._encode_index = create, encode_index
-        self._encoder = Encoder(source, plan.wanted, options.encoding)
-        self.workspace = Workspace(self._write, options.scratch, workers.threads, workers.stop)
+        self._create = create
+        self._encode_index = version1.encode_index if version == 1 else encode_index
+        self._encoder = Encoder(source, plan.wanted, options.encoding, version)
+        self.workspace = Workspace(
+            self._write, options.scratch, workers.threads, workers.stop, options.video == "keep"
+        )
         self.reader = SceneReader(self._encoder, plan.wanted, self.workspace, workers.pool)
 
     def run(self) -> GroupResult:
@@ -104,9 +108,13 @@ class GroupConverter:
             shards = packer.finish()
         columns = tuple(found[name] for name in self._encoder.columns if name in found)
         notes = {scene.info.name: scene.notes for scene in converted if scene.notes}
-        index = self._write_index(packer.index.build(columns, notes))
+        index = packer.index.build(columns, notes)
+        file, sizes = (
+            self._write_index(index),
+            Index(index, [shard.path for shard in shards]).column_bytes,
+        )
         infos = tuple(scene.info for scene in converted)
-        return GroupInfo(plan.name, plan.split, columns, index, shards, infos), {}
+        return GroupInfo(plan.name, plan.split, columns, file, shards, infos, sizes), {}
 
     def _write_index(self, index: IndexFile) -> StoredFile:
         path, data = tar.index_path(self._plan.name), self._encode_index(index)

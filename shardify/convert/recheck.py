@@ -76,7 +76,7 @@ def scene_difference(now: SceneInfo, was: SceneInfo) -> str | None:
     if set(now.fields) != set(was.fields):
         return f"its fields were {', '.join(was.fields)}"
     for name in SceneInfo.__struct_fields__:
-        if name != "fields" and getattr(now, name) != getattr(was, name):
+        if name not in ("fields", "split_id") and getattr(now, name) != getattr(was, name):
             return f"its {name} was {getattr(was, name)}, now {getattr(now, name)}"
     return None
 
@@ -92,7 +92,7 @@ def _compare(
     group = stored.groups[plan.name]
     index = read_index(store, group, stored.version)
     by_name = {scene.info.name: scene for scene in scenes_of(group)}
-    converter = GroupConverter(source, plan, options, workers, discard)
+    converter = GroupConverter(source, plan, options, workers, discard, stored.version)
 
     def check(was: StoredScene, difference: str | None) -> None:
         if difference:

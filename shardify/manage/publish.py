@@ -22,12 +22,15 @@ def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> N
         )
 
 
-def seal(store: Store, manifest: bytes) -> None:
+def seal(store: Store, manifest: bytes, replaces: Manifest | None = None) -> None:
     """Write the manifest, once all else is durable."""
     if store.is_hub:
         try:
-            store.read(CARD)  # the owner's own is kept
+            card = store.read(CARD)
         except MissingFileError:
+            card = None
+        # A card names every group. One that its owner has written or edited is kept.
+        if card is None or (replaces and card == dataset_card(replaces).encode()):
             store.write(CARD, dataset_card(decode_manifest(manifest, MANIFEST)).encode())
     store.flush()
     store.write(MANIFEST, manifest)

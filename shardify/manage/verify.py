@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardify.codecs.png import check_png
+from shardify.codecs.jpeg import is_jpeg
+from shardify.codecs.png import Png, check_png
 from shardify.common.errors import DamagedDataError, MissingFileError, SettingError
 from shardify.common.settings import available_cores
 from shardify.format import Dataset
@@ -53,7 +54,8 @@ def verify(
 
 
 class _Member(NamedTuple):
-    name: str
+    names: list[str]
+    """It has one of them."""
     span: Span
     scene: StoredScene
     column: str
@@ -71,8 +73,9 @@ def _check_members(
     decoders = Decoders()
     try:
         members = tar_members(stream)
-        for name, span, scene, column, frames in _expected(dataset, group, shard):
-            if next(members, None) != Member(name, span.offset, span.size, is_plain=True):
+        for names, span, scene, column, frames in _expected(dataset, group, shard):
+            name, found = " or ".join(names), next(members, None)
+            if found not in [Member(n, span.offset, span.size, is_plain=True) for n in names]:
                 raise ValueError("the tar is cut short, or disagrees with the index")
             data = stream.read(span.size)
             if checksum(data) != span.checksum:
@@ -96,14 +99,15 @@ def _expected(dataset: Dataset, group: GroupInfo, shard: int) -> Iterator[_Membe
             for column in group.columns:
                 place = index.locate(column.name, row)
                 if place and not place.position:
-                    name = f"{scene.key(row - scene.first_row)}.{column.member}"
+                    key = scene.key(row - scene.first_row)
+                    names = [f"{key}.{member}" for member in column.members]
                     yield _Member(
-                        name, place.span, scene, column.name, index.run_length(column.name, row)
+                        names, place.span, scene, column.name, index.run_length(column.name, row)
                     )
 
 
 def _decode(decoder: Decoder, data: memoryview, scene: StoredScene, frames: int) -> None:
-    if decoder.column.codec == "png":
+    if isinstance(decoder.codec, Png) and not is_jpeg(data):
         check_png(data)  # stock readers check its CRCs
     if decoder.column.kind == "table":
         decoder.as_stored(data, range(frames))

@@ -71,10 +71,22 @@ class Camera:
     lens: str = "opencv"
 
 
+class VideoPicture(ABC):
+    """One frame of a video. `--video` decides whether it is decoded or kept."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """(H, W, 3), upright."""
+
+    def __deepcopy__(self, _: object) -> "VideoPicture":
+        return self  # it never changes
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
-    rgb: bytes | Array
-    """A PNG file, or (H, W, 3) uint8 pixels."""
+    rgb: bytes | Array | VideoPicture
+    """A PNG or JPEG file, (H, W, 3) uint8 pixels, or one of `video_pictures`."""
     camera: Camera
     arrays: Mapping[str, ArrayLike | None] = field(default_factory=dict)
     """By field: the standard ones, and those in the source's `kinds`. Any may be missing."""
@@ -98,6 +110,8 @@ class SceneDetails:
     """Fields whose members are there, but empty."""
     bound_frames: tuple[int, ...] | None = None
     notes: SceneNotes | None = None
+    original_size: tuple[int, int] | None = None
+    """The release's (H, W), if the frames have been shrunk already."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +193,8 @@ class Source(ABC):
         """JSON values for the manifest."""
         return {}
 
-    def rescale_record(self, record: dict[str, Array], scale: Array) -> dict[str, Any]:
+    @classmethod
+    def rescale_record(cls, record: dict[str, Array], scale: Array) -> dict[str, Any]:
         """The npz's values for a picture resized by `scale` = (sx, sy)."""
         scaled = dict(record)
         for key in {"K", "K_extrapolated"} & set(record):
@@ -202,6 +217,11 @@ class Release(Source):
 
     def fingerprint(self, scene: Scene) -> str | None:
         return joint_version(scene.files) if scene.files else None
+
+    @classmethod
+    def place_of(cls, name: str) -> str | None:
+        """The `split_id` that a scene shares with others, if its name tells."""
+        return None
 
     @classmethod
     @abstractmethod

@@ -15,6 +15,7 @@ OLD = DATA / "format-v1"
 JOBS = {
     "synth": (DATA / "influx-synth/release", {"scenes": FULL_SCENE, "shard_size": 600_000}),
     "syn4d": (DATA / "syn4d/release", {"scenes": "*/seq_000000_0", "arrays": "zstd"}),
+    "shrunk": (DATA / "influx-synth/release", {"scenes": FULL_SCENE, "max_side": 21}),
     "numbered": (Numbered([17, 13, 11], (4, 6)), {"shard_size": "30KB"}),
 }
 
@@ -47,7 +48,7 @@ def test_finished_destination_is_recognised_and_mended(tmp_path, name):
     assert digests(out) == digests(OLD / name)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", ["synth", "syn4d", "numbered"])
 def test_default_tars_keep_their_bytes(tmp_path, name):
     source, options = JOBS[name]
     shardify.convert(source, tmp_path, **options)

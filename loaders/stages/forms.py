@@ -1,0 +1,43 @@
+"""Which shortcuts the decoding of a batch's shots may take."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from loaders.augment.geometry import Geometry
+from loaders.stages.context import Context
+from loaders.stages.request import Form, Shot
+from shardify.common.arrays import Size
+
+OVERSAMPLING = math.sqrt(2)
+"""A codec's own reduction filters crudely, so at least this much is left to the render's."""
+ALWAYS_PAYS = 4
+"""A side that the factor does not divide costs a resampling, which a smaller one never repays."""
+
+
+def choose_forms(
+    shots: Sequence[Shot], context: Context, geometry: Callable[[], Geometry]
+) -> list[Form]:
+    """Each depends on its own shot alone, never on the rest of the batch."""
+    setup, has_device = context.setup, not context.transfer.renders_in_workers
+    if setup.recipe.is_idle and not has_device:
+        return [Form()] * len(shots)
+    forms = []
+    for number, (_, scene, _) in enumerate(shots):
+        on_device, reduced = [], []
+        for column in scene.group.columns:
+            if column.name not in setup.schema.map_fields:
+                continue
+            decoder, size = setup.decoders.of(column), scene.size_of(column.name)
+            if has_device and decoder.parts(decoder.shape(scene)):
+                on_device.append(decoder)
+            if decoder.codec.reductions and not setup.recipe.is_idle and size == scene.info.size:
+                least = geometry().reduction.reshape(len(shots), -1)[number].min()
+                if factors := [f for f in decoder.codec.reductions if _suits(f, size, least)]:
+                    reduced.append((column.name, max(factors)))
+        forms.append(Form(tuple(on_device), tuple(reduced)))
+    return forms
+
+
+def _suits(factor: int, source: Size, shrinking: float) -> bool:
+    divides = not (source[0] % factor or source[1] % factor)
+    return factor * OVERSAMPLING <= shrinking and (divides or factor >= ALWAYS_PAYS)
