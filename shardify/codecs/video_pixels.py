@@ -62,12 +62,6 @@ class Orientation(NamedTuple):
         return turned[:: self.row_step, :: self.column_step].copy().view(np.uint8)
 
 
-def pyav_version() -> int:
-    import av
-
-    return int(av.__version__.partition(".")[0])
-
-
 def error_options(codec: str) -> dict[str, str]:
     """For a decoder that lets no damage pass, provided that each frame's `is_corrupt` is read."""
     # The H.264 decoder marks the frames that it had to patch up. Told to stop at any error, it
@@ -87,10 +81,10 @@ def to_rgb(frame: "VideoFrame", orientation: Orientation) -> Array:
     from av.video.reformatter import VideoReformatter
 
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
+    # These two change no pixel, but PyAV 17 refuses some of their values.
+    frame.color_trc = frame.color_primaries = _UNTAGGED
     # Setting a scaler up costs as much as using it. An old PyAV's keeps its last colours.
     if getattr(_thread, "colours", None) != (colours := (frame.colorspace, frame.color_range)):
         _thread.scaler, _thread.colours = VideoReformatter(), colours
-    # From PyAV 17 the scaler starts threads of its own unless told not to; before, it has none.
-    one_thread = {"threads": 1} if pyav_version() >= 17 else {}
-    rgb = _thread.scaler.reformat(frame, format="rgb24", **one_thread)
+    rgb = _thread.scaler.reformat(frame, format="rgb24", threads=1)
     return orientation.applied(rgb.to_ndarray())

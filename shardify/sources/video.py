@@ -47,10 +47,13 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
     """`kind` names the container, so that no file can pose as a playlist of others."""
     import av
 
+    # Before PyAV 19, a tag that is not UTF-8 is an error unless told otherwise.
+    strict = int(av.__version__.partition(".")[0]) < 19
+    any_tags: dict[str, Any] = {"metadata_errors": "replace"} if strict else {}
     with (
         entry.open() as file,
         _decoding(entry.place),
-        av.open(file, "r", format=kind, metadata_errors="replace") as container,
+        av.open(file, "r", format=kind, **any_tags) as container,
     ):
         covers = av.stream.Disposition.attached_pic
         stream = next((s for s in container.streams.video if not s.disposition & covers), None)
