@@ -163,7 +163,7 @@ class Job(ABC):
             setup.meter.add_since("augmenting_seconds", start)
         batch = by_clip(self.request, shots, setup.settings.views, device)
         if device.type != "cpu":
-            models = geometry.lens_model if geometry else self._labels.cameras["lens_model"]
+            models = geometry.lenses.model if geometry else self._labels.cameras["lens_model"]
             note_models(batch["lens_model"], models.tolist())
         return batch
 

@@ -172,7 +172,7 @@ def _boxes(data: memoryview, depth: int = 0) -> Iterator[tuple[bytes, memoryview
 
 def _head(boxes: dict[bytes, memoryview]) -> Head:
     def table(name: bytes, columns: int = 1) -> Ints:
-        return np.frombuffer(boxes[name][8:], ">u4").reshape(-1, columns).T.astype(np.int64)
+        return np.array(np.frombuffer(boxes[name][8:], ">u4").reshape(-1, columns).T, np.int64)
 
     ((count,), (tick,)), sizes = table(b"stts", 2), table(b"stsz")[0, 1:]
     disposable = np.frombuffer(boxes[b"sdtp"][4:], np.uint8) == _NOT_DEPENDED_ON

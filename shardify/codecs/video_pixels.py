@@ -59,7 +59,7 @@ class Orientation(NamedTuple):
             return pixels
         whole = pixels.view("V3")  # twice as fast to move as single channels
         turned = whole.swapaxes(0, 1) if self.transposed else whole
-        return turned[:: self.row_step, :: self.column_step].copy().view(np.uint8)
+        return np.array(turned[:: self.row_step, :: self.column_step], order="C").view(np.uint8)
 
 
 def error_options(codec: str) -> dict[str, str]:

@@ -57,13 +57,15 @@ def _depth(depth: Array, y: _Axis, x: _Axis) -> Array:
     twist = 1 / depth[np.ix_(y.ahead, x.ahead)] - here - slopes[0] - slopes[1]
     blend = here + x.weight * (slopes[0] + y.weight[:, None] * twist)
     blend = blend + y.weight[:, None] * slopes[1]
-    return np.where(smooth & (abs(twist) <= tolerance) & (blend > 0), 1 / blend, nearest)
+    smooth &= (abs(twist) <= tolerance) & (blend > 0)
+    return np.asarray(np.where(smooth, 1 / blend, nearest))
 
 
 def _normals(normals: Array, y: _Axis, x: _Axis) -> Array:
     across, down = x.weight[:, None], y.weight[:, None, None]
     nearest = normals[np.ix_(y.nearest, x.nearest)]
-    blend, smooth = (1 - across) * (1 - down) * nearest, np.True_
+    blend = (1 - across) * (1 - down) * nearest
+    smooth = np.ones((*nearest.shape[:2], 1), bool)
     for rows, columns, weight in (
         (y.nearest, x.ahead, across * (1 - down)),
         (y.ahead, x.nearest, (1 - across) * down),
@@ -72,7 +74,7 @@ def _normals(normals: Array, y: _Axis, x: _Axis) -> Array:
         other = normals[np.ix_(rows, columns)]
         smooth = smooth & (_dot(nearest, other) >= SAME_SURFACE_COSINE)
         blend = blend + weight * other
-    return np.where(smooth, blend / np.sqrt(_dot(blend, blend)), nearest)
+    return np.asarray(np.where(smooth, blend / np.sqrt(_dot(blend, blend)), nearest))
 
 
 def _dot(a: Array, b: Array) -> Array:
