@@ -1,10 +1,11 @@
 """A folder on a local or network file system."""
 
+import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,7 +24,7 @@ class LocalStore(Store):
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root).expanduser().absolute()
         self.url = str(self.root)
-        self._locks: PerProcess[dict[str, int | None]] = PerProcess(dict)
+        self._locks: PerProcess[dict[str, int]] = PerProcess(dict)
         """The inode of each lock file that this process holds, or has lost."""
 
     def list_files(self, folder: str = "") -> list[FileInfo]:
@@ -111,24 +112,36 @@ class LocalStore(Store):
 
     @contextmanager
     def lock(self, path: str) -> Iterator[None]:
-        import filelock
-
-        lock = filelock.FileLock(self.root / path, blocking=False)
-        with self._explained(path, "write"):
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise BusyError(f"A running job holds {self.locate(path)}.") from None
         held = self._locks.get()
-        held[path] = self._inode(path)
-        try:
-            yield
-            self._check_locks()
-        finally:
-            if self._inode(path) == held[path]:
-                del held[path]
-                self._remove(path)
-            lock.release()
+        with self._locked_file(path) as inode:
+            held[path] = inode
+            try:
+                yield
+                self._check_locks()
+            finally:
+                if self._inode(path) == inode:
+                    del held[path]
+                    self._remove(path)
+
+    @contextmanager
+    def _locked_file(self, path: str) -> Iterator[int]:
+        """Yields its inode. The kernel releases the lock of a job that is killed."""
+        target = self.root / path
+        while True:
+            with ExitStack() as stack:
+                with self._explained(path, "write"):
+                    try:
+                        target.parent.mkdir(parents=True, exist_ok=True)
+                        file = stack.enter_context(target.open("ab"))
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        raise BusyError(f"A running job holds {self.locate(path)}.") from None
+                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a fork may hold a copy
+                    inode = os.fstat(file.fileno()).st_ino
+                # Its last holder may have removed the file since we opened it.
+                if self._inode(path) == inode:
+                    yield inode
+                    return
 
     def _check_locks(self) -> None:
         """Once a lock's file is deleted, another job can lock a new file of that name."""

@@ -1,8 +1,10 @@
+import fcntl
 import json
 import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import boto3
 import pytest
@@ -152,3 +154,18 @@ def test_ctrl_c_does_not_wait_for_a_silent_store(s3, monkeypatch):
         raise KeyboardInterrupt
     assert time.monotonic() - start < 2
     back.set()
+
+
+def test_local_lock_whose_file_was_replaced_while_taking_it_is_busy(tmp_path, monkeypatch):
+    flock = fcntl.flock
+    with ExitStack() as successor:
+
+        def overtaken(*arguments):
+            monkeypatch.undo()
+            (tmp_path / "lock").unlink()
+            successor.enter_context(writer(tmp_path).lock("lock"))
+            flock(*arguments)
+
+        monkeypatch.setattr(fcntl, "flock", overtaken)
+        with pytest.raises(BusyError), writer(tmp_path).lock("lock"):
+            pass
