@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_PYTHON ?= python3.10
+FLOORS ?= .venv-floors
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-floors lint bench gpu
 
 demo: .venv/.demo
 	$(BIN)/shardify demo
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2
+
+test-floors: $(FLOORS)/.dev
+	$(FLOORS)/bin/pytest -q -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,3 +37,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@ .venv/.demo
+
+$(FLOORS)/bin/python:
+	$(OLDEST_PYTHON) -m venv $(FLOORS)
+
+$(FLOORS)/.dev: pyproject.toml | $(FLOORS)/bin/python
+	grep -oE '"[^" ]+>=[0-9.]+"' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install -q -c $(FLOORS)/floors.txt -e ".[dev]"
+	touch $@

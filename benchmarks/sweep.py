@@ -105,7 +105,9 @@ def tools(folder: Path, hd: Path) -> None:
     def bare_hash() -> None:
         for shard in hd.rglob("*.tar"):
             with shard.open("rb") as file:
-                hashlib.file_digest(file, "sha256")
+                digest = hashlib.sha256()
+                while block := file.read(2**18):
+                    digest.update(block)
 
     jobs = {
         "bare SHA-256": bare_hash,

@@ -136,9 +136,13 @@ def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["Vi
 
 
 def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
+    import av
+
+    # From PyAV 17 the scaler starts threads of its own unless told not to; before, it has none.
+    one_thread: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
     with _decoding(place):
-        return orientation.applied(frame.to_ndarray(format="rgb24", threads=1))
+        return orientation.applied(frame.to_ndarray(format="rgb24", **one_thread))
 
 
 def ffv1_frames(entry: Entry) -> Iterator[Callable[[], dict[str, Array]]]:

@@ -106,7 +106,7 @@ def test_only_deep_verify_decodes(tmp_path):
 
     good = encode_png(numbered_frame(0, 0, (18, 32)))
     chunk = good[37:43] + bytes(len(good) - 59)  # a sound CRC around a stream that is not
-    broken = good[:37] + chunk + zlib.crc32(chunk).to_bytes(4) + good[-12:]
+    broken = good[:37] + chunk + zlib.crc32(chunk).to_bytes(4, "big") + good[-12:]
     source = Numbered([1])
     source.frames = lambda *_: [shardify.Frame(broken, shardify.Camera(None, None))]
     convert(source, tmp_path, png="keep")

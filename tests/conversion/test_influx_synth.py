@@ -288,8 +288,8 @@ def link(name):
 def huge_png(data):
     import zlib
 
-    header = data[12:16] + (10**6).to_bytes(4) * 2 + data[24:29]
-    return data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:]
+    header = data[12:16] + (10**6).to_bytes(4, "big") * 2 + data[24:29]
+    return data[:12] + header + zlib.crc32(header).to_bytes(4, "big") + data[33:]
 
 
 def huge_npy(files):
