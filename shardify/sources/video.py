@@ -29,6 +29,12 @@ _UNTAGGED = 2
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
+def _pyav_version() -> int:
+    import av
+
+    return int(av.__version__.partition(".")[0])
+
+
 @contextmanager
 def _decoding(place: str) -> Iterator[None]:
     import av
@@ -46,10 +52,12 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
     """`kind` names the container, so that no file can pose as a playlist of others."""
     import av
 
+    # Before PyAV 19, a tag that is not UTF-8 is an error unless told otherwise.
+    any_tags: dict[str, Any] = {"metadata_errors": "replace"} if _pyav_version() < 19 else {}
     with (
         entry.open() as file,
         _decoding(entry.place),
-        av.open(file, "r", format=kind, metadata_errors="replace") as container,
+        av.open(file, "r", format=kind, **any_tags) as container,
     ):
         covers = av.stream.Disposition.attached_pic
         stream = next((s for s in container.streams.video if not s.disposition & covers), None)
@@ -136,10 +144,8 @@ def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["Vi
 
 
 def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
-    import av
-
     # From PyAV 17 the scaler starts threads of its own unless told not to; before, it has none.
-    one_thread: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+    one_thread: dict[str, Any] = {"threads": 1} if _pyav_version() >= 17 else {}
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
     with _decoding(place):
         return orientation.applied(frame.to_ndarray(format="rgb24", **one_thread))
