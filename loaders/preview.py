@@ -149,5 +149,6 @@ def _tracks(picture: Image.Image, clip: dict[str, Tensor]) -> Image.Image:
     draw = ImageDraw.Draw(canvas)
     for path in paths[paths.isfinite().flatten(1).all(1)].tolist():
         draw.line([tuple(point) for point in path], (90, 220, 255))
-        draw.circle(path[-1], 1.5, (255, 255, 255))
+        x, y = path[-1]
+        draw.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), (255, 255, 255))
     return canvas

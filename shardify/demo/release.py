@@ -77,10 +77,10 @@ def write_normals(path: Path, frames: Iterable[Array]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("ffv1", rate=25, options={"g": "1", "level": "3"})
-        stream.pix_fmt = "gbrap16le"
+        stream.codec_context.pix_fmt = "gbrap16le"
         for number, normals in enumerate(frames):
             if not number:
-                stream.height, stream.width = normals.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = normals.shape[:2]
             x, y, z = np.moveaxis(normals, -1, 0)
             theta = np.where(normals.any(axis=-1), np.arctan2(y, x), np.nan)
             angles = np.stack([np.arctan2(z, np.hypot(x, y)), theta], axis=-1).astype("<f4")
