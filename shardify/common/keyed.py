@@ -15,7 +15,8 @@ def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function."""
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    mixed: NDArray[np.uint64] = state ^ (state >> np.uint64(31))
+    return mixed
 
 
 class Keys:
@@ -40,7 +41,8 @@ class Keys:
     def uniform(self, count: int = 1) -> Floats:
         """(count, *keys) numbers strictly between 0 and 1."""
         counter = np.arange(count).reshape(-1, *[1] * self.values.ndim)
-        return ((self.child(counter).values >> np.uint64(12)) + 0.5) / 2.0**52
+        numbers: Floats = ((self.child(counter).values >> np.uint64(12)) + 0.5) / 2.0**52
+        return numbers
 
     def generator(self) -> np.random.RandomState:
         """For whole permutations. NumPy never changes this legacy class's streams."""
