@@ -29,12 +29,6 @@ _UNTAGGED = 2
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def _pyav_version() -> int:
-    import av
-
-    return int(av.__version__.partition(".")[0])
-
-
 @contextmanager
 def _decoding(place: str) -> Iterator[None]:
     import av
@@ -53,7 +47,8 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
     import av
 
     # Before PyAV 19, a tag that is not UTF-8 is an error unless told otherwise.
-    any_tags: dict[str, Any] = {"metadata_errors": "replace"} if _pyav_version() < 19 else {}
+    strict = int(av.__version__.partition(".")[0]) < 19
+    any_tags: dict[str, Any] = {"metadata_errors": "replace"} if strict else {}
     with (
         entry.open() as file,
         _decoding(entry.place),
@@ -144,11 +139,9 @@ def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["Vi
 
 
 def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
-    # From PyAV 17 the scaler starts threads of its own unless told not to; before, it has none.
-    one_thread: dict[str, Any] = {"threads": 1} if _pyav_version() >= 17 else {}
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
     with _decoding(place):
-        return orientation.applied(frame.to_ndarray(format="rgb24", **one_thread))
+        return orientation.applied(frame.to_ndarray(format="rgb24", threads=1))
 
 
 def ffv1_frames(entry: Entry) -> Iterator[Callable[[], dict[str, Array]]]:

@@ -308,7 +308,7 @@ FAULTS = {
     "no mkv at all": (lambda s: (s / MKV).write_bytes(bytes(2000)), "mkv is cut short or corrupt"),
     "cut png": (image_as(lambda d: d[:-500]), "0003_0.png: the PNG is cut short"),
     "corrupt png": (image_as(lambda d: d[:3000] + b"?!" + d[3002:]), "0003_0.png.*CRC"),
-    "16-bit png": (image_as(lambda d: resaved(d, "I;16")), "16-bit"),
+    "16-bit png": (image_as(lambda d: resaved(resaved(d, "L"), "I;16")), "16-bit"),
     "huge png": (image_as(huge_png), "the limit is"),
     "huge npy": (edit("Depth.tar.gz", huge_npy), "the limit is"),
     "lfs pointer": (
