@@ -140,6 +140,8 @@ def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["Vi
 
 def _to_rgb(frame: "VideoFrame", orientation: Orientation, place: str) -> Array:
     frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
+    # These two change no pixel, but PyAV 17 refuses some of their values.
+    frame.color_trc = frame.color_primaries = _UNTAGGED
     with _decoding(place):
         return orientation.applied(frame.to_ndarray(format="rgb24", threads=1))
 

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -63,7 +64,7 @@ def interrupt(job, out):
 
 @contextmanager
 def disk_full_after(files):
-    real, count = os.replace, iter(range(10**6))
+    real, count = Path.replace, iter(range(10**6))
 
     def replace(source, target):
         if next(count) >= files:
@@ -71,7 +72,7 @@ def disk_full_after(files):
         real(source, target)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "replace", replace)
+        patch.setattr(Path, "replace", replace)
         yield
 
 

@@ -206,8 +206,9 @@ def test_each_lens_obeys_its_laws(xp, seed):
         (back_x, back_y, back_z), solved = lens.unproject(xp, u, v)
 
         assert seen.all() and solved.all()
-        np.testing.assert_allclose([back_x / back_z, back_y / back_z], directions[:2], 0, 2e-6)
-        np.testing.assert_allclose(lens.mirrored().project(xp, -x, y, z)[:2], [-u, v], 0, 1e-6)
+        np.testing.assert_allclose(xp.stack([back_x, back_y]) / back_z, directions[:2], 0, 2e-6)
+        mirrored = lens.mirrored().project(xp, -x, y, z)[:2]
+        np.testing.assert_allclose(np.stack(mirrored), np.stack([-u, v]), 0, 1e-6)
         if model is OpenCv:
             expected = project(directions.T, np.eye(3), lens.parameters())
             np.testing.assert_allclose(np.stack([u, v], 1), expected, 0, 1e-6)
