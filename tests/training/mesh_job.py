@@ -1,4 +1,4 @@
-"""DATASET FOLDER PORT: four gloo ranks, as two data-parallel pairs of tensor-parallel peers."""
+"""DATASET FOLDER PORT FRAMEWORK...: four gloo ranks, as two data-parallel pairs of tensor-parallel peers."""
 
 import json
 import os
@@ -76,12 +76,13 @@ def with_mesh():
 def run(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     dist.init_process_group("gloo")
-    found = {
-        "mesh": with_mesh(),
-        "lightning": with_lightning(),
-        "fabric": with_fabric(),
-        "accelerate": with_accelerate(),
+    jobs = {
+        "mesh": with_mesh,
+        "lightning": with_lightning,
+        "fabric": with_fabric,
+        "accelerate": with_accelerate,
     }
+    found = {framework: jobs[framework]() for framework in sys.argv[4:]}
     Path(sys.argv[2], f"{rank}.json").write_text(json.dumps(found))
     dist.barrier()
 

@@ -109,11 +109,15 @@ def test_fabric_resumes_in_a_later_epoch(numbered, tmp_path, saved_as):
 
 def test_tensor_parallel_peers_get_the_same_batch(numbered, tmp_path):
     job = ROOT / "tests/training/mesh_job.py"
-    subprocess.run([sys.executable, job, numbered, tmp_path, str(free_port())], check=True)
+    frameworks = ["mesh"]
+    if torch.__version__ >= "2.4":  # which the others need for tensor parallelism
+        frameworks += ["lightning", "fabric", "accelerate"]
+    command = [sys.executable, job, numbered, tmp_path, str(free_port()), *frameworks]
+    subprocess.run(command, check=True)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
 
     expected = [batch["frame"].tolist() for batch in ClipLoader(numbered, batch_size=8)]
-    for framework in ("mesh", "lightning", "fabric", "accelerate"):
+    for framework in frameworks:
         first, its_peer, second, other_peer = (rank[framework] for rank in ranks)
         assert (first, second) == (its_peer, other_peer), framework
         assert [a + b for a, b in zip(first, second, strict=True)] == expected, framework

@@ -60,10 +60,12 @@ class Recorder(torch.nn.Module):
 def test_hugging_face_trainer_resumes_from_every_step(
     numbered, tmp_path, monkeypatch, accumulation, done
 ):
-    from transformers import TrainingArguments
+    from transformers import TrainingArguments, __version__
 
     from loaders.interop.hugging_face import ClipTrainer
 
+    if accumulation == 2 and __version__.startswith("4."):
+        pytest.skip("transformers 4.49 does not count an epoch's short last step, with any loader")
     if accumulation == 2:  # as in transformers 5.3, which never calls it
         monkeypatch.delattr(TicketSampler, "set_epoch")
 
