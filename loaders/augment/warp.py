@@ -21,7 +21,7 @@ from shardify.lenses.projection import at_unit_depth
 BAND_PIXELS = 140_000
 """On the CPU a large output is made in bands, whose temporaries stay small and in the cache."""
 
-_SCALES_AND_SHIFTS = (0, 1, 0, 1), (0, 1, 2, 2)
+_SCALES_AND_SHIFTS = np.s_[:, (0, 1, 0, 1), (0, 1, 2, 2)]
 
 
 class _Case(NamedTuple):
@@ -144,7 +144,7 @@ class Warp(PixelMapping):
         return upload(np.where(self.geometry.flipped, -1.0, 1.0)[:, None, None], self._device)
 
     def _transformed(self, affine: Array, x: Tensor, y: Tensor) -> Points:
-        table = affine[(slice(None), *_SCALES_AND_SHIFTS)]
+        table = affine[_SCALES_AND_SHIFTS]
         scale_x, scale_y, shift_x, shift_y = columns(table, self._device, 3)
         return x * scale_x + shift_x, y * scale_y + shift_y
 
@@ -172,7 +172,7 @@ def _projection(geometry: Geometry, K: Floats, device: torch.device, drawn: bool
     """For frames of one lens model. Parameters that are 0 in all of them stay plain zeros."""
     parameters = geometry.lens_parameters
     used = np.flatnonzero(parameters.any(axis=0)).tolist()
-    table = np.column_stack([K[(slice(None), *_SCALES_AND_SHIFTS)], parameters[:, used]])
+    table = np.column_stack([K[_SCALES_AND_SHIFTS], parameters[:, used]])
     fx, fy, cx, cy, *uploaded = columns(table, device, 3)
     lens = None
     if drawn or geometry.has_lens.any():

@@ -460,7 +460,8 @@ def _unpack_depth(samples: Array) -> Array:
         raise ValueError("it is not the 8-bit RGBA PNG in which TartanAir packs depth")
     packed = samples.copy()
     packed[..., 0], packed[..., 2] = samples[..., 2], samples[..., 0]
-    return packed.view("<f4")[..., 0]
+    depth: Array = packed.view("<f4")[..., 0]
+    return depth
 
 
 def _unpack_flow(samples: Array) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""DATASET FOLDER PORT FRAMEWORK...: four gloo ranks, as two data-parallel pairs of tensor-parallel peers."""
+"""DATASET FOLDER PORT FRAMEWORK...: four gloo ranks, as two pairs of tensor-parallel peers."""
 
 import json
 import os
