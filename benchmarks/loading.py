@@ -52,6 +52,7 @@ def main() -> None:
                 "ClipLoader, influx_pp with rays": ours(
                     dtype=torch.float32, augment="influx_pp", fields="rgb rays"
                 ),
+                "ClipLoader, distort": ours(dtype=torch.float32, augment="distort"),
                 "loaders.wds.pipeline": partial(
                     count_frames, torch.utils.data.DataLoader(pipeline, None, num_workers=CORES)
                 ),
