@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loaders.augment.given_batch import LENS_KEYS, check_camera_keys
 from loaders.augment.rows import move
 from shardify.common.errors import SettingError
 from shardify.lenses import MAX_PARAMETERS, Projection
@@ -47,6 +48,8 @@ def noted_forms(batch: Mapping[str, Any]) -> Forms | None:
     lens_model = batch.get("lens_model")
     if not hasattr(lens_model, "models") or batch["lens_model"].is_cpu:
         return None
+    if batch["lens_model"].is_cuda and torch.cuda.is_current_stream_capturing():
+        return None  # the graph will be replayed on other batches, copied into this one
     # A user may put OpenCV's coefficients into `distortion`.
     noted = {0, *batch["lens_model"].models}
     return {model: used for model, used in all_forms().items() if model in noted}
@@ -77,6 +80,7 @@ def _flattened(
     batch: Mapping[str, Any], name: str, values: Tensor, channels: int
 ) -> tuple[Tensor, Projection]:
     """`values` as (frames, channels, P), and those frames' cameras."""
+    check_camera_keys(batch, LENS_KEYS)
     K = batch["K"]
     wanted = (*K.shape[:-2], channels)
     if not isinstance(values, Tensor) or values.shape[: len(wanted)] != wanted:

@@ -1,7 +1,7 @@
 """Reading a batch that a user has made: which of its tensors are maps, and its cameras."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from loaders.augment.cameras import NextCameras, SourceCameras
 from loaders.augment.rows import move
-from shardify.common.arrays import Array, Size
+from shardify.common.arrays import Array, Floats, Size
 from shardify.common.errors import SettingError
 from shardify.format.cameras import Cameras, lens_keys
 from shardify.kinds import KINDS, Kind, MapKind
 from shardify.kinds.base import covers_same_view
-from shardify.lenses import MAX_PARAMETERS
+from shardify.lenses import MAX_PARAMETERS, lens_models
 
 CAMERA_SHAPES = {
     "K": (3, 3),
@@ -25,6 +25,9 @@ CAMERA_SHAPES = {
     "world_from_camera": (4, 4),
     "image_from_original": (3, 3),
 }
+LENS_KEYS = "distortion", "lens_model", "lens_parameters"
+MAX_SKEW = 1e-4
+"""As a share of the focal length. A K that comes from a decomposition has a little."""
 SMALLEST_LIKELY_MAP = 8
 """A tensor with a shorter side is taken for a map only if it has the picture's very size."""
 WIDER_TYPES = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
@@ -129,20 +132,51 @@ class GivenBatch:
         return min(size) >= SMALLEST_LIKELY_MAP and covers_same_view(small, (large[0], large[1]))
 
     def _cameras(self) -> Cameras:
-        count, cameras = math.prod(self.lead), {}
-        for name, shape in CAMERA_SHAPES.items():
-            if name in self._batch:
-                if np.shape(self._batch[name]) != (*self.lead, *shape):
-                    raise SettingError(f"`{name}` must have the shape {(*self.lead, *shape)}.")
-                cameras[name] = _on_host(self._batch[name]).reshape(count, *shape)
+        check_camera_keys(self._batch, CAMERA_SHAPES)
+        count = math.prod(self.lead)
+        cameras = {
+            name: _on_host(self._batch[name]).reshape(count, *shape)
+            for name, shape in CAMERA_SHAPES.items()
+            if name in self._batch
+        }
+        _check_intrinsics(cameras["K"])
         cameras.setdefault("image_from_original", np.tile(np.eye(3), (count, 1, 1)))
         models = cameras.get("lens_model", np.zeros(count)).astype(np.int64)
+        if not np.isin(models, range(len(lens_models()))).all():
+            raise SettingError(
+                f"`lens_model` holds {np.unique(models)}. Give places in loaders.LENS_MODELS."
+            )
         parameters = cameras.get("lens_parameters", np.zeros((count, MAX_PARAMETERS))).copy()
         if (distortion := cameras.get("distortion")) is not None:
             # It has the last word wherever it says anything, since users may have changed it.
             told = ~np.isnan(distortion).any(axis=1) | ("lens_parameters" not in cameras)
             models[told], parameters[told] = 0, np.pad(distortion[told], ((0, 0), (0, 4)))
         return cameras | lens_keys(models, parameters)
+
+
+def check_camera_keys(batch: Mapping[str, Any], names: Iterable[str]) -> None:
+    """The shapes of those `names` that the batch has. No tensor is looked into."""
+    lead = np.shape(batch["K"])[:-2]
+    for name in names:
+        if name in batch and np.shape(batch[name]) != (shape := (*lead, *CAMERA_SHAPES[name])):
+            raise SettingError(f"`{name}` must have the shape {shape}.")
+    if ("lens_model" in batch) != ("lens_parameters" in batch):
+        raise SettingError(
+            "The batch has only one of `lens_model` and `lens_parameters`. Give both, the latter "
+            f"padded with 0 to {MAX_PARAMETERS} numbers; `distortion` is for OpenCV's model alone."
+        )
+
+
+def _check_intrinsics(K: Floats) -> None:
+    """Rays and warps read only fx, fy, cx and cy. NaN, for an unknown camera, passes."""
+    focal = K[:, (0, 1), (0, 1)]
+    skewed = np.abs(K[:, (0, 1), (1, 0)]) > MAX_SKEW * focal
+    wrong = (skewed | (focal <= 0)).any(axis=1) | (np.abs(K[:, 2] - [0, 0, 1]) > MAX_SKEW).any(1)
+    if wrong.any():
+        raise SettingError(
+            f"`K` holds {K[wrong][0].tolist()}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with "
+            "fx and fy above 0, or NaN for an unknown camera."
+        )
 
 
 def _on_host(values: Any) -> Array:

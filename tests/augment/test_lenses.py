@@ -258,3 +258,28 @@ def test_any_parameter_may_be_the_only_one(name):
         np.testing.assert_allclose(loaders.project(given, rays.T[None])[0].T, expected, 0, 1e-3)
         margin = np.minimum(expected, [20, 12] - expected).min(-1)
         assert np.array_equal(rectified["valid"].flatten(), margin > 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"lens_model": [1], "distortion": [[0.1, 0, 0, 0]]}, "only one of `lens_model` and"),
+        ({"lens_model": [1]}, "only one of `lens_model` and"),
+        ({"lens_parameters": [[0.1] * 8]}, "only one of `lens_model` and"),
+        ({"distortion": [[0.1] * 5]}, r"`distortion` must have the shape \(1, 4\)"),
+    ],
+)
+def test_a_lens_that_could_be_misread_is_refused(keys, message):
+    given = {"rgb": torch.ones(1, 3, 12, 20), "K": torch.tensor(lab.intrinsics(0))[None]}
+    given |= {name: torch.tensor(values) for name, values in keys.items()}
+    with pytest.raises(ShardifyError, match=message):
+        Augmenter(None)(given, 0)
+    with pytest.raises(ShardifyError, match=message):
+        loaders.project(given, torch.ones(1, 3))
+
+
+@pytest.mark.parametrize("number", [-1, 99])
+def test_a_lens_model_that_does_not_exist_is_refused(number):
+    given = one_frame(*STORED["fisheye"], 30, (12, 20)) | {"lens_model": torch.tensor([number])}
+    with pytest.raises(ShardifyError, match="LENS_MODELS"):
+        Augmenter(None)(given, 0)

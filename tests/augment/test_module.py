@@ -164,3 +164,22 @@ def test_numpy_seeds_and_cameras():
     batch, augmenter = make_batch(2), Augmenter(EVERYTHING)
     found = augmenter(batch | {"K": batch["K"].numpy()}, np.int64(3))
     assert_same_batches([found], [augmenter(batch, 3)])
+
+
+@pytest.mark.parametrize(
+    "K",
+    [
+        [[90, 0, 0], [0, 90, 0], [48, 27, 1]],
+        [[90, 2, 48], [0, 90, 27], [0, 0, 1]],
+        [[90, 0, 48], [0, -90, 27], [0, 0, 1]],
+    ],
+    ids=["transposed", "skewed", "y up"],
+)
+def test_a_K_that_would_give_wrong_rays_is_refused(K):
+    batch = make_batch(1)
+    batch["K"] = batch["K"] + 1e-5  # round-off passes, and so does an unknown camera
+    batch["K"][0, 0] = torch.nan
+    assert Augmenter(rays=True)(batch, 0)["rays"][0, 1].isfinite().all()
+    batch["K"][0, 1] = torch.tensor(K)
+    with pytest.raises(ShardifyError, match="`K` holds"):
+        Augmenter(rays=True)(batch, 0)
