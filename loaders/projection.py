@@ -1,7 +1,7 @@
 """Between a batch's pixels and directions, through whichever lens each frame has."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +23,16 @@ def project(batch: Mapping[str, Any], points: Tensor, *, world: bool = False) ->
     flat, cameras = _flattened(batch, "points", points, 3)
     if world:
         pose = move(batch["world_from_camera"], flat.device).to(flat.dtype)
-        flat = to_camera(pose.reshape(-1, 4, 4), flat)
-    return _restored(torch.stack(cameras.project(*flat.unbind(1)), dim=1), batch, points)
+        pose = pose.reshape(-1, 4, 4)
+        if flat.requires_grad:  # an unknown pose passes no gradient back
+            flat = flat.where(pose[:, :1, :1].isfinite(), 0)
+        flat = to_camera(pose, flat)
+
+    def to_pixels(own: Tensor) -> Tensor:
+        return torch.stack(cameras.project(*own.unbind(1)), dim=1)
+
+    ahead = torch.eye(3, dtype=flat.dtype, device=flat.device)[:, 2:]
+    return _restored(_with_clean_gradients(to_pixels, flat, ahead), batch, points)
 
 
 def unproject(batch: Mapping[str, Any], pixels: Tensor) -> Tensor:
@@ -33,9 +41,14 @@ def unproject(batch: Mapping[str, Any], pixels: Tensor) -> Tensor:
     Pixel centres lie at half-integers. The result is NaN where the lens has no inverse.
     """
     flat, cameras = _flattened(batch, "pixels", pixels, 2)
-    x, y, z = cameras.unproject(*flat.unbind(1))
-    rays = torch.stack([x, y, torch.zeros_like(x) + z], dim=1)
-    return _restored(rays / rays.norm(dim=1, keepdim=True), batch, pixels)
+
+    def to_rays(own: Tensor) -> Tensor:
+        x, y, z = cameras.unproject(*own.unbind(1))
+        rays = torch.stack([x, y, torch.zeros_like(x) + z], dim=1)
+        return cast(Tensor, rays / rays.norm(dim=1, keepdim=True))
+
+    centre = torch.stack([cameras.cx, cameras.cy], dim=1).detach()
+    return _restored(_with_clean_gradients(to_rays, flat, centre), batch, pixels)
 
 
 def note_models(lens_model: Tensor, models: Iterable[int]) -> None:
@@ -74,6 +87,18 @@ def to_camera(world_from_camera: Tensor, points: Tensor) -> Tensor:
     pose = world_from_camera[:, :3, :, None]
     (x, y, z), rows = (points - pose[:, :, 3]).chunk(3, dim=1), pose[:, :, :3].unbind(1)
     return (rows[0] * x).addcmul_(rows[1], y).addcmul_(rows[2], z)
+
+
+def _with_clean_gradients(
+    function: Callable[[Tensor], Tensor], values: Tensor, harmless: Tensor
+) -> Tensor:
+    """A NaN would reach the gradients even through a mask, so `harmless` values stand in for it."""
+    found = function(values)
+    if not found.requires_grad:
+        return found
+    seen = found.isfinite().all(dim=1, keepdim=True)
+    del found  # with its graph
+    return function(values.where(seen, harmless)).where(seen, torch.nan)
 
 
 def _flattened(

@@ -55,7 +55,9 @@ class _Mixture(LensModel):
     def project(
         self, xp: ModuleType, x: AnyArray, y: AnyArray, z: AnyArray
     ) -> tuple[AnyArray, AnyArray, AnyArray]:
-        u, v, seen = self._chosen(xp, [lens.project(xp, x, y, z) for _, lens in self.parts])
+        # A point behind another model's camera could give infinity there, and spoil gradients.
+        answers = [lens.project(xp, x, y, xp.where(own, z, 1.0)) for own, lens in self.parts]
+        u, v, seen = self._chosen(xp, answers)
         return u, v, seen
 
     def unproject(self, xp: ModuleType, u: AnyArray, v: AnyArray) -> tuple[Direction, AnyArray]:

@@ -283,3 +283,39 @@ def test_a_lens_model_that_does_not_exist_is_refused(number):
     given = one_frame(*STORED["fisheye"], 30, (12, 20)) | {"lens_model": torch.tensor([number])}
     with pytest.raises(ShardifyError, match="LENS_MODELS"):
         Augmenter(None)(given, 0)
+
+
+@pytest.mark.parametrize("can_look", [True, False])
+@pytest.mark.parametrize("function", [loaders.project, loaders.unproject])
+def test_what_a_lens_does_not_see_spoils_no_gradient(function, can_look):
+    lenses = [("opencv", [0]), ("opencv", [-0.5]), ("opencv", [np.nan]), *STORED.values()]
+    frames = [one_frame(*lens, 30, (12, 20)) for lens in lenses]
+    mixed = {key: torch.cat([frame[key] for frame in frames]) for key in frames[0]}
+    points = [[0.2, 0.1, 1], [3, 0, 1], [1, 0, 0], [1, 1, -0.2], [0, 0, -1], [0, 0, 0]]
+    given = points if function is loaders.project else [[3, 4], [13, 4], [40, 9], [150, -90]]
+
+    def gradients(batch, values):
+        K = batch["K"].float().requires_grad_()
+        lens = batch["lens_parameters"].float().requires_grad_(not can_look)
+        values = torch.tensor(values).float().T.repeat(len(K), 1, 1).requires_grad_()
+        found = function(batch | {"K": K, "lens_parameters": lens}, values)
+        found[found.isfinite()].sum().backward()
+        return found.isfinite().all(1), values.grad, K.grad
+
+    seen, of_values, of_K = gradients(mixed, given)
+    assert seen.any() and not seen.all() and not of_values.movedim(1, -1)[~seen].any()
+    for n, frame in enumerate(frames):
+        if seen[n].any():
+            _, expected, expected_of_K = gradients(frame, np.array(given)[seen[n].numpy()])
+            torch.testing.assert_close(of_values[n][:, seen[n]], expected[0], rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(of_K[n], expected_of_K[0], rtol=1e-3, atol=1e-3)
+
+
+def test_an_unknown_pose_spoils_no_gradient():
+    poses = torch.stack([torch.eye(4), torch.full((4, 4), torch.nan)])
+    batch = {"K": torch.tensor(lab.intrinsics(0)).expand(2, 3, 3), "world_from_camera": poses}
+    point = torch.tensor([0.0, 0, 2], requires_grad=True)
+    pixels = loaders.project(batch, point.expand(2, 3), world=True)
+    pixels[0].sum().backward()
+    assert pixels[1].isnan().all()
+    np.testing.assert_allclose(point.grad, [110 / 2, 112.2 / 2, 0], 1e-6)
