@@ -42,8 +42,10 @@ def upload_exact(values: Array, device: torch.device) -> Tensor:
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    if not tensor.is_cpu or device.type == "cpu":
+    if not tensor.is_cpu:
         return tensor.to(device)
+    if device.type == "cpu":  # even an idle `to` gives the GIL away
+        return tensor
     if device.type == "cuda":  # a copy from pageable memory would wait for the stream
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)

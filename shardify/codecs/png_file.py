@@ -26,6 +26,11 @@ class Header(NamedTuple):
     interlace: int = 0
 
 
+def _bears_on_pixels(name: bytes) -> bool:
+    """Metadata has names that start in lower case, and may be damaged for all we care."""
+    return name != b"IEND" and (not name[:1].islower() or name.upper() in _PIXEL_CHUNKS)
+
+
 class PngFile(NamedTuple):
     header: Header
     stream: bytes | memoryview
@@ -43,9 +48,7 @@ class PngFile(NamedTuple):
             if end + 4 > len(view):
                 raise ValueError("the PNG is cut short")
             name, crc = bytes(view[start + 4 : start + 8]), view[end : end + 4]
-            # Metadata has names that start in lower case, and may be damaged for all we care.
-            is_metadata = name[:1].islower() and name.upper() not in _PIXEL_CHUNKS
-            matters = check_crc and not is_metadata and name != b"IEND"
+            matters = check_crc and _bears_on_pixels(name)
             if matters and isal_zlib.crc32(view[start + 4 : end]) != int.from_bytes(crc, "big"):
                 raise ValueError(f"the PNG's chunk at byte {start} fails its CRC")
             if name == b"IDAT":

@@ -29,19 +29,10 @@ Cameras = dict[str, Array]
 
 def read_cameras(rows_of: Sequence[tuple[Index, Ints]], *, extrapolated: bool = False) -> Cameras:
     """For the pictures as stored. With `extrapolated`, that set stands in for unknown ones."""
-    count = sum(len(rows) for _, rows in rows_of)
 
     def gather(name: str) -> Floats:
-        values, first = np.full((count, *STORED_SHAPES[name]), np.nan), 0
-        for index, rows in rows_of:
-            if (stored := index.cameras.get(name)) is not None:
-                own = values[first : first + len(rows)]
-                if name.startswith("distortion"):
-                    own[:, stored.shape[1] :] = 0
-                    own = own[:, : stored.shape[1]]
-                own[...] = stored[rows]
-            first += len(rows)
-        return values
+        parts = [_rows(index, name, rows) for index, rows in rows_of]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     cameras = {name: gather(name) for name in _AS_STORED}
     parameters = gather("distortion")
@@ -68,6 +59,17 @@ def image_from_original(scene: SceneInfo) -> Floats:
 @cache
 def _scaling(size: tuple[int, int], original: tuple[int, int]) -> Floats:
     return np.diag([size[1] / original[1], size[0] / original[0], 1])
+
+
+def _rows(index: Index, name: str, rows: Ints) -> Floats:
+    shape, stored = STORED_SHAPES[name], index.cameras.get(name)
+    if stored is None:
+        return np.full((len(rows), *shape), np.nan)
+    if stored.shape[1:] == shape:
+        return np.asarray(stored[rows], np.float64)
+    padded = np.zeros((len(rows), *shape))
+    padded[:, : stored.shape[1]] = stored[rows]
+    return padded
 
 
 def _lens_models(index: Index, rows: Ints) -> Ints:

@@ -1,7 +1,7 @@
 """A column's members to arrays in our convention. Every reader decodes through here."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +19,8 @@ class Decoder:
         self.column, self.codec = column, column.make_codec()
         self.kind = self.codec.kind
         self.is_map = isinstance(self.kind, MapKind)
+        is_two_step = self.is_map and isinstance(self.codec, TwoStepCodec)
+        self._two_step = cast(TwoStepCodec, self.codec) if is_two_step else None
         self.dtype: np.dtype[Any] = self.kind.loaded_dtype(np.dtype(column.dtype))
 
     def shape(self, scene: StoredScene) -> tuple[int, ...]:
@@ -28,9 +30,7 @@ class Decoder:
 
     def parts(self, shape: tuple[int, ...]) -> dict[str, Part]:
         """What the codec's first step makes of a frame; nothing if it has only one step."""
-        if self.is_map and isinstance(self.codec, TwoStepCodec):
-            return self.codec.parts(shape, np.dtype(self.column.dtype))
-        return {}
+        return self._two_step.parts(shape, np.dtype(self.column.dtype)) if self._two_step else {}
 
     def as_stored(self, data: memoryview, positions: Iterable[int]) -> list[Array]:
         """The frames at these rising positions of a member."""
@@ -38,7 +38,7 @@ class Decoder:
 
     def decode_into(self, data: memoryview, rooms: Mapping[int, Array]) -> None:
         """Fill each of the `rooms` with the frame at that position; they come in rising order."""
-        if len(rooms) == 1 and self._in_two_steps(data, *rooms.values()):
+        if self._two_step and self._in_two_steps(self._two_step, data, *rooms.values()):
             return
         for stored, room in zip(self.codec.decode(data, rooms), rooms.values(), strict=True):
             self.fill(stored, room)
@@ -51,9 +51,8 @@ class Decoder:
     def to_convention(self, stored: Array, room: Array) -> None:
         self.kind.to_convention(stored, room)
 
-    def _in_two_steps(self, data: memoryview, room: Array) -> bool:
-        codec = self.codec
-        if not isinstance(codec, TwoStepCodec) or room.dtype != self.dtype:
+    def _in_two_steps(self, codec: TwoStepCodec, data: memoryview, room: Array) -> bool:
+        if room.dtype != self.dtype:
             return False
         parts = {name: np.empty(*part) for name, part in self.parts(room.shape).items()}
         if not (parts and codec.unpack(data, room.shape, parts)):
@@ -76,7 +75,7 @@ class Decoders:
     def of(self, column: Column) -> Decoder:
         made = self._made.setdefault(column.name, [])
         for decoder in made:
-            if decoder.column == column:
+            if decoder.column is column or decoder.column == column:
                 return decoder
         made.append(decoder := self._make(column))
         return decoder

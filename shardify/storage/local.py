@@ -60,7 +60,7 @@ class LocalStore(Store):
     def read_into(
         self, path: str, offset: int, out: memoryview, check: Check | None = None
     ) -> None:
-        with self._explained(path, "read"), _descriptor(self.locate(path)) as descriptor:
+        with self._explained(path, "read"), _Descriptor(self.locate(path)) as descriptor:
             filled = 0
             while filled < len(out):
                 count = os.preadv(descriptor, [out[filled:]], offset + filled)
@@ -73,7 +73,7 @@ class LocalStore(Store):
     def expect(self, path: str, offset: int, size: int) -> None:
         """The kernel fetches them meanwhile, so that a cold disk has many reads in flight."""
         if hasattr(os, "posix_fadvise"):
-            with suppress(OSError), _descriptor(self.locate(path)) as descriptor:
+            with suppress(OSError), _Descriptor(self.locate(path)) as descriptor:
                 os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def open(self, path: str) -> BinaryIO:
@@ -96,7 +96,7 @@ class LocalStore(Store):
             finally:
                 partial.unlink(missing_ok=True)
             for folder in Path(path).parents:
-                with _descriptor(self.root / folder) as descriptor:
+                with _Descriptor(self.root / folder) as descriptor:
                     os.fsync(descriptor)
 
     def delete(self, path: str) -> None:
@@ -178,10 +178,14 @@ class LocalStore(Store):
             ) from error
 
 
-@contextmanager
-def _descriptor(path: str | Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class _Descriptor:
+    """A class, since a generator costs as much again, twice for each frame."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._number = os.open(path, os.O_RDONLY)
+
+    def __enter__(self) -> int:
+        return self._number
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._number)
