@@ -48,7 +48,10 @@ def preview_png(
     schema = Schema(dataset.manifest.groups)
     shown = {*schema.array_fields, "tracks"}
     chosen = [f for f in richest if f in shown and SUPERSEDED.get(f) not in richest]
-    sequences = [info.sequence for info in infos if info.sequence]
+    wanted = chosen if fields is None else parse_names(fields)
+    # Views may differ in their fields, and the loader leaves out those that lack one.
+    stored = set(wanted) & set(dataset.manifest.fields)
+    sequences = [info.sequence for info in infos if info.sequence and stored <= set(info.fields)]
     if views is None and len(set(sequences)) < len(sequences):
         views = 2
     shortest = min(info.frames for info in infos if info.fields == richest)
@@ -59,7 +62,7 @@ def preview_png(
         location,
         split,
         scenes=scenes,
-        fields=("rgb", "rays", *(chosen if fields is None else parse_names(fields))),
+        fields=("rgb", "rays", *wanted),
         batch_size=clips,
         clip_length=length,
         clip_stride=max(1, min(20, shortest // length)),

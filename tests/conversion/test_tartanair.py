@@ -1,3 +1,4 @@
+import io
 import logging
 import posixpath
 import random
@@ -6,9 +7,11 @@ import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import shardify
 from loaders import ClipLoader
+from loaders.preview import preview_png
 from shardify.common.errors import ShardifyError
 from shardify.sources import SourceError
 from tests.conversion import tartan
@@ -65,6 +68,14 @@ def shards(zips, tmp_path_factory):
 def small():
     """Two trajectories of v2's front camera."""
     return release([FIRST, SECOND], ["lcam_front"])
+
+
+def test_preview_shows_two_views_only_if_both_have_the_fields(shards):
+    def height(fields):
+        sheet = preview_png(shards, None, None, fields, None, 1, 1, None, 0)
+        return Image.open(io.BytesIO(sheet)).height
+
+    assert height(None) == height("flow") < 0.6 * height("depth")
 
 
 def test_every_field_is_the_truth(version, shards):
