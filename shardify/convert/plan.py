@@ -67,8 +67,13 @@ class GroupPlan:
 
 
 def plan_groups(
-    source: Source, scenes: Sequence[Scene], splits: Sequence[str], options: Options
+    source: Source,
+    scenes: Sequence[Scene],
+    splits: Sequence[str],
+    options: Options,
+    stored: Collection[str] = (),
 ) -> list[GroupPlan]:
+    """`stored` are the fields of the dataset that the scenes join. They need not have those."""
     wanted, columns = options.wanted_fields(source), declare_columns(source, options.arrays)
     if options.only_split not in (None, *splits):
         raise SettingError(
@@ -81,7 +86,9 @@ def plan_groups(
             foretold = {*BASE_FIELDS, *(scene.fields or source.kinds)}
             alike[split, tuple(field for field in wanted if field in foretold)].append(scene)
     present = {field for _, fields in alike for field in fields}
-    _check_fields(wanted, present, options, all_foretold=all(scene.fields for scene in scenes))
+    if options.fields is not None and all(scene.fields for scene in scenes):
+        _check_present(wanted, {*present, *stored})
+    _check_tracks(present, options)
 
     estimates = {
         scene: estimate_bytes(scene, fields, columns, options.encoding)
@@ -156,15 +163,15 @@ def _bytes_per_pixel(column: Column) -> float:
     return 0 if is_mask else BYTES_PER_PIXEL.get(column.kind, 0)
 
 
-def _check_fields(
-    wanted: tuple[str, ...], present: set[str], options: Options, *, all_foretold: bool
-) -> None:
-    absent = [field for field in wanted if field not in present]
-    if absent and all_foretold and options.fields is not None:
+def _check_present(wanted: tuple[str, ...], present: set[str]) -> None:
+    if absent := [field for field in wanted if field not in present]:
         raise SourceError(
             f"--fields: none of the chosen scenes has {', '.join(absent)}. "
             f"Download it, or choose from {', '.join(f for f in wanted if f in present)}."
         )
+
+
+def _check_tracks(present: set[str], options: Options) -> None:
     if "tracks" in present and options.max_side:
         raise SettingError(
             "--max-side cannot be used with tracks, whose bindings need the exact depth. "

@@ -134,7 +134,7 @@ def check_same_job(job: Job, manifest: Manifest) -> None:
             if not set(fields) - {"caption", *job.source.kinds} <= stored <= set(plan.wanted):
                 reason = f"the fields of {scene.name} were {scene.fields}, now {fields}"
                 raise refusal(job.store, "another dataset", reason)
-    if manifest.format_version > 1:
+    if manifest.format_version > 1 and not (adds and unstored):  # new scenes may bring a field
         stored_fields(job, manifest.groups)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from shardify.common.errors import SettingError, StorageError
@@ -57,14 +58,15 @@ def convert(
     except OSError as error:
         raise blame(error, "the source's list of scenes") from error
     splits = assign_splits(opened, scenes, settings)
-    plans = plan_groups(opened, scenes, splits.of_scenes, settings)
+    plan_beside = partial(_plans, opened, scenes, splits.of_scenes, settings)
     if settings.dry_run and settings.add:
         store = open_store(dest)
         if any(file.path == MANIFEST for file in store.list_files()):
             before = read_manifest(store)
-            plans = _plans_beside(before, opened, scenes, settings) or plans
-            job = Job(opened, store, plans, settings, progress)
+            job = Job(opened, store, plan_beside(before), settings, progress)
             return _dry_run(opened, _only_new(job, before), settings)
+    # Bad options are refused before DEST is touched, unless what it holds may make them good.
+    plans = [] if settings.add and not settings.dry_run else plan_beside(None)
     if settings.dry_run:
         report_empty(splits, {plan.split for plan in plans}, settings)
         return _dry_run(opened, plans, settings)
@@ -74,8 +76,8 @@ def convert(
     try:
         files = {file.path: file for file in store.list_files()}
         manifest = read_manifest(store) if MANIFEST in files else None
-        if manifest:
-            plans = _plans_beside(manifest, opened, scenes, settings) or plans
+        if manifest or not plans:
+            plans = plan_beside(manifest)
         outcome = _complete(Job(opened, store, plans, settings, progress), files, manifest)
     except DestinationError as error:
         if isinstance(opened, DatasetSource):
@@ -88,17 +90,20 @@ def convert(
     return outcome
 
 
-def _plans_beside(
-    manifest: Manifest, source: Source, scenes: Sequence[Scene], options: Options
-) -> list[GroupPlan] | None:
-    """If a finished dataset has a say in the splits."""
-    if manifest.format_version == 1:
-        return plan_groups(source, scenes, former_splits(source, scenes, options), options)
-    if options.add:
-        return plan_groups(
-            source, scenes, splits_beside(manifest, source, scenes, options), options
-        )
-    return None
+def _plans(
+    source: Source,
+    scenes: Sequence[Scene],
+    splits: Sequence[str],
+    options: Options,
+    finished: Manifest | None,
+) -> list[GroupPlan]:
+    """A `finished` dataset may have a say in the splits, and in the fields."""
+    if finished and finished.format_version == 1:
+        splits = former_splits(source, scenes, options)
+    elif finished and options.add:
+        splits = splits_beside(finished, source, scenes, options)
+    stored = finished.fields if finished and options.add else ()
+    return plan_groups(source, scenes, splits, options, stored)
 
 
 def _dry_run(source: Source, plans: list[GroupPlan], options: Options) -> Outcome:

@@ -13,7 +13,7 @@ from shardify.manage.copy import copy
 from shardify.manage.verify import verify
 from shardify.sources import BadSceneError
 from tests.conversion.made_up import Listed, frame, outcome, scene
-from tests.helpers import DATA, Numbered, clips_of, convert, copy_of, digests, run
+from tests.helpers import DATA, FULL_SCENE, Numbered, clips_of, convert, copy_of, digests, run
 
 
 def splits(dataset):
@@ -48,6 +48,27 @@ def test_new_downloads_join_scenes_that_were_deleted(synth, tmp_path):
     for name in whole.scenes:
         np.testing.assert_equal(added[name, -1], whole[name, -1])
     assert outcome(release, out).status == outcome(release, out, add=True).status == "unchanged"
+
+
+def test_new_scenes_need_not_have_the_fields_of_deleted_ones(tmp_path):
+    release, out = DATA / "influx-synth/release", tmp_path / "out"
+    options = {"fields": "depth_sharp", "add": True}
+    with pytest.raises(ShardifyError, match="none of the chosen scenes has depth_sharp"):
+        convert(release, out, scenes="indoors*", **options)
+    convert(release, out, scenes=FULL_SCENE, **options)
+
+    assert len(outcome(release, out, scenes="indoors*", dry_run=True, **options).groups) == 1
+    assert outcome(release, out, scenes="indoors*", **options).status == "extended"
+    assert [len(s.info.fields) for s in Dataset(out).scenes] == [3, 2]
+
+
+def test_new_scenes_may_bring_a_chosen_field(tmp_path):
+    release = DATA / "influx-synth/release"
+    out = convert(release, tmp_path / "out", scenes="indoors*")
+
+    added = outcome(release, out, fields="depth_sharp", add=True)
+    assert added.manifest.fields == ("rgb", "camera", "depth_sharp")
+    assert outcome(release, out, fields="depth_sharp", add=True).status == "unchanged"
 
 
 def test_an_interrupted_addition_changes_nothing_and_goes_on(tmp_path):
