@@ -76,6 +76,9 @@ def projection_of(
         # Looking into an accelerator's tensors would wait for it, so there all models are tried.
         can_look = models.is_cpu and parameters.is_cpu and not parameters.requires_grad
         forms = forms_in(models.numpy(), parameters.double().numpy()) if can_look else all_forms()
+    else:  # a model that was written in after the note must not pass for another
+        noted = torch.stack([models == model for model in forms]).any(dim=0)
+        K = K.where(move(noted, K.device)[:, None, None], torch.nan)
     models, parameters = move(models, K.device), move(parameters, K.device).to(K.dtype)
     lens = lens_of(torch, forms, models[:, None], parameters[..., None].unbind(1))
     K = K[..., None]

@@ -12,7 +12,7 @@ import loaders
 from benchmarks.counting import Count
 from loaders import Augmenter, ClipLoader, query_tracks
 from loaders.augment import rows
-from loaders.projection import note_models, noted_forms
+from loaders.projection import note_models, noted_forms, projection_of
 from loaders.stages import prefetch
 from loaders.stages.buffers import BufferPool
 from loaders.stages.transfer import Transfer
@@ -166,6 +166,13 @@ def test_a_loaders_batch_is_projected_through_its_own_lens_models_only(synth, mo
             loaders.project(given, batch["rays"])
         launches.append(count.launches)
     assert launches[0] < launches[1] / 2
+
+
+def test_a_model_that_was_not_noted_gives_nan():
+    K, ones = torch.eye(3).expand(2, 3, 3), torch.ones(2, 1)
+    cameras = projection_of(K, torch.tensor([0, 1]), torch.zeros(2, 8), {0: range(8)})
+    x, _ = cameras.project(ones, ones, ones)
+    assert x[0] == 1 and x[1].isnan()
 
 
 def test_a_captured_graph_serves_every_lens_model(monkeypatch):
