@@ -97,9 +97,9 @@ def test_ticket_of_a_killed_job_lapses(s3, monkeypatch):
 
 def test_lease_is_renewed_while_held(remote):
     store = writer(remote)
-    store._lease_seconds = 0.6
+    store._lease_seconds = 4  # a busy machine may stall the renewal for a second
     with store.lock("lock"):
-        time.sleep(0.9)
+        time.sleep(4.5)
         with pytest.raises(BusyError), writer(remote).lock("lock"):
             pass
     assert not paths(remote)

@@ -42,5 +42,5 @@ for step, batch in enumerate(loader, start=len(checkpoints)):
         with (folder / "log").open("a") as log:
             print(json.dumps([clip for part in gathered for clip in part]), file=log)
     dcp.save({"loader": loader}, checkpoint_id=folder / f"step-{step:03d}")
-dist.barrier()  # or gloo's threads may still hold tensors as Python exits
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # on torch 2.3, destroying a gloo group sometimes hangs

@@ -1,6 +1,7 @@
 """One rank of a gloo job, DATASET FOLDER: four epochs in which rank 1 lags and rank 0 looks."""
 
 import json
+import os
 import sys
 import time
 from datetime import timedelta
@@ -31,5 +32,5 @@ for style in ("named", "counted"):
             if (epoch, step) == (1, 1):
                 break
 Path(sys.argv[2], f"{rank}.json").write_text(json.dumps(log))
-dist.barrier()  # or gloo's threads may still hold tensors as Python exits
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # on torch 2.3, destroying a gloo group sometimes hangs
