@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 
 from shardify.common.settings import plain
 from shardify.format.notes import SceneNotes
@@ -18,11 +19,12 @@ def copied_details(given: SceneDetails) -> SceneDetails:
             lacks=msgspec.convert(plain(given.lacks), tuple[str, ...]),
             bound_frames=msgspec.convert(plain(given.bound_frames), tuple[int, ...] | None),
             original_size=msgspec.convert(plain(given.original_size), tuple[int, int] | None),
+            neighbours=None if given.neighbours is None else np.array(given.neighbours, np.int32),
             notes=msgspec.msgpack.decode(
                 msgspec.msgpack.encode(plain(given.notes)), type=SceneNotes | None
             ),
         )
-    except (msgspec.ValidationError, TypeError, OverflowError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError, OverflowError) as error:
         raise BadSceneError(f"its SceneDetails are malformed: {error}") from None
 
 
@@ -33,5 +35,12 @@ def check_details(details: SceneDetails, frames: int) -> None:
     for first, last, _ in details.notes.captions if details.notes else ():
         if not 0 <= first <= last:
             raise BadSceneError(f"it has a caption for the frames {first} to {last}")
+    if details.neighbours is not None:
+        table = np.asarray(details.neighbours)
+        if table.ndim != 2 or len(table) != frames or ((table < -1) | (table >= frames)).any():
+            raise BadSceneError(
+                f"its `neighbours` must have a row for each of its {frames} frames, with their "
+                "numbers and then -1"
+            )
     if lacked := {"rgb", "camera"}.intersection(details.lacks):
         raise BadSceneError(f"its `lacks` name {min(lacked)}, which every scene has")

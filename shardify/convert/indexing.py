@@ -45,7 +45,12 @@ class IndexBuilder:
         for name, values in self._cameras.items():
             values += padded(sample.camera, name).tobytes()
 
-    def build(self, columns: Iterable[Column], notes: Mapping[str, SceneNotes]) -> IndexFile:
+    def build(
+        self,
+        columns: Iterable[Column],
+        notes: Mapping[str, SceneNotes],
+        neighbours: Mapping[str, Array],
+    ) -> IndexFile:
         by_name = {column.name: column for column in columns}
         lenses = tuple(sorted(set(self._lenses)))
         return IndexFile(
@@ -55,6 +60,7 @@ class IndexBuilder:
             lenses=lenses,
             values={n: self._values_of(c) for n, c in by_name.items() if n in self._values},
             notes=dict(notes),
+            neighbours={scene: PackedArray.of(own, "<i4") for scene, own in neighbours.items()},
         )
 
     def _members_of(self, name: str) -> Members:

@@ -6,9 +6,10 @@ from concurrent.futures import Executor, Future
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
-from shardify.common.arrays import Size
+from shardify.common.arrays import Array, Size
 from shardify.common.limits import MAX_FRAMES
 from shardify.convert.details import check_details, copied_details
 from shardify.convert.encode import Encoder, Sample
@@ -18,7 +19,7 @@ from shardify.format import Column
 from shardify.format.fields import TRACK_COLUMNS, field_of, sample_key
 from shardify.format.manifest import SceneInfo
 from shardify.format.notes import SceneNotes
-from shardify.sources import BadSceneError, Scene
+from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import LazyFrame, SceneDetails, reading
 from shardify.sources.blame import blame
 from shardify.sources.workspace import Workspace
@@ -33,6 +34,7 @@ class ConvertedScene:
     info: SceneInfo
     columns: dict[str, Column]
     notes: SceneNotes | None
+    neighbours: Array | None
 
 
 class SceneReader:
@@ -50,7 +52,7 @@ class SceneReader:
                 with reading(f"frame {tally.frames}"):
                     tally.add(sample)
                 take(key, sample)
-        return tally.summary(scene, self._fields)
+        return tally.summary(scene, self._encoder.source, self._fields)
 
     def _samples(self, scene: Scene, tally: "_Tally") -> Generator[Sample, None, None]:
         pending: deque[Future[Sample]] = deque()
@@ -116,7 +118,7 @@ class _Tally:
         self._frames_with.update(sample.cells.keys())
         self.frames += 1
 
-    def summary(self, scene: Scene, wanted: Collection[str]) -> ConvertedScene:
+    def summary(self, scene: Scene, source: Source, wanted: Collection[str]) -> ConvertedScene:
         if self._first is None:
             raise BadSceneError("it has no frames")
         columns = {
@@ -139,8 +141,13 @@ class _Tally:
             bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
             field_sizes={n: own for n, own in self._field_sizes.items() if own != size},
             split_id=scene.split_id,
+            metric=bool(source.metric if details.metric is None else details.metric),
+            synthetic=bool(source.synthetic if details.synthetic is None else details.synthetic),
+            ordered=bool(source.ordered if details.ordered is None else details.ordered),
+            covisibility=details.neighbours is not None,
         )
-        return ConvertedScene(info, columns, details.notes)
+        neighbours = None if details.neighbours is None else np.asarray(details.neighbours)
+        return ConvertedScene(info, columns, details.notes, neighbours)
 
     def _check(
         self, scene: Scene, wanted: Collection[str], found: set[str], columns: dict[str, Column]

@@ -107,7 +107,7 @@ class Members(msgspec.Struct, omit_defaults=True):
     pieces: PieceTables | None = None
 
 
-class IndexFile(msgspec.Struct):
+class IndexFile(msgspec.Struct, omit_defaults=True):
     shard: PackedArray
     members: dict[str, Members]
     cameras: dict[str, PackedArray]
@@ -115,6 +115,8 @@ class IndexFile(msgspec.Struct):
     """The lens models that the cameras' `lens` counts in."""
     values: dict[str, PackedArray]
     notes: dict[str, SceneNotes]
+    neighbours: dict[str, PackedArray] = {}
+    """By scene, (frames, N): the frames that see the most of each, best first, and then -1."""
 
 
 def encode_index(file: IndexFile) -> bytes:
@@ -134,6 +136,7 @@ class Index:
         self.lenses = file.lenses
         self.values = {name: packed.array() for name, packed in file.values.items()}
         self.notes = file.notes
+        self.neighbours = {scene: packed.array() for scene, packed in file.neighbours.items()}
         self._shard_paths = shard_paths
         self._spans = {name: members.spans.array() for name, members in file.members.items()}
         # Transposed, so that the first rows lie side by side for a binary search.

@@ -52,6 +52,11 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of the maps that are smaller than the picture."""
     split_id: str | None = None
     """Scenes with the same value share a split, also those that are added later."""
+    metric: bool = True
+    synthetic: bool = False
+    ordered: bool = True
+    covisibility: bool = False
+    """Whether the index holds its frames' neighbours."""
 
 
 class StoredFile(msgspec.Struct, frozen=True):

@@ -12,6 +12,7 @@ from shardify.format.index import IndexFile, Members, PackedArray
 from shardify.format.notes import SceneNotes, SceneObject
 
 _CODEC_OF_SUFFIX = {"png": "png", "npz": "npz", "npy": "npy", "npyz": "zstd"}
+_RENDERED_SOURCES = ("influx-synth", "syn4d")
 
 
 class _Notes(msgspec.Struct, omit_defaults=True):
@@ -52,8 +53,13 @@ def translate_manifest(content: dict[str, Any]) -> dict[str, Any]:
             kind, {}
         )
 
+    traits = {"synthetic": content["source"] in _RENDERED_SOURCES}
     groups = [
-        group | {"columns": [column(*member) for member in enumerate(group["members"])]}
+        group
+        | {
+            "columns": [column(*member) for member in enumerate(group["members"])],
+            "scenes": [scene | traits for scene in group["scenes"]],
+        }
         for group in content["groups"]
     ]
     return content | {"groups": groups}

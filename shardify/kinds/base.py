@@ -27,6 +27,8 @@ class Conventions(msgspec.Struct, frozen=True):
     normal_axes: NormalAxes = "right-down-forward"
     camera_axes: Literal["right-down-forward"] = "right-down-forward"
     pixel_centres: Literal["half-integer"] = "half-integer"
+    sky_from_m: float | None = None
+    """Depth from here on is sky, as against unknown. Positive infinity always is."""
 
 
 @dataclass(frozen=True)

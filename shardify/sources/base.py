@@ -112,6 +112,12 @@ class SceneDetails:
     notes: SceneNotes | None = None
     original_size: tuple[int, int] | None = None
     """The release's (H, W), if the frames have been shrunk already."""
+    metric: bool | None = None
+    synthetic: bool | None = None
+    ordered: bool | None = None
+    """Each of these three overrides the source's own."""
+    neighbours: ArrayLike | None = None
+    """(frames, N): the frames that see the most of each, best first, and then -1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +165,8 @@ class Request:
     """Whether `--scenes` matches any of the given names."""
     may_select: Callable[..., bool]
     """Whether it could match a name that starts with any of the given prefixes."""
+    covisibility: bool = False
+    """Whether a scene's `neighbours` are wanted, if its files tell them."""
 
 
 class Source(ABC):
@@ -169,6 +177,12 @@ class Source(ABC):
     conventions: Conventions = Conventions()
     kinds: Mapping[str, str | Kind] = {}
     """Its own fields, each with a kind's name, or with a kind that has units of its own."""
+    metric: bool = True
+    """Whether lengths are metres, as against a unit that may differ from scene to scene."""
+    synthetic: bool = False
+    """Whether the pictures are rendered."""
+    ordered: bool = True
+    """Whether a scene's frames follow each other in time, as against a set of photographs."""
     remote: bool = False
     """Whether bytes may be damaged on their way, so that a bad scene deserves a second try."""
     expected_splits: tuple[str, ...] = ()

@@ -161,7 +161,16 @@ def _details(scene: StoredScene, index: Index, fields: Collection[str]) -> Scene
         bits = int(info.bound_frames, 16)
         bound = tuple(frame for frame in range(info.frames) if bits >> frame & 1)
     lacks = tuple(field for field in fields if field not in info.fields)
-    return SceneDetails(lacks, bound, notes, info.original_size)
+    return SceneDetails(
+        lacks,
+        bound,
+        notes,
+        info.original_size,
+        info.metric,
+        info.synthetic,
+        info.ordered,
+        index.neighbours.get(info.name),
+    )
 
 
 def _copy_mesh(dataset: Dataset, mesh: MeshInfo, workspace: Workspace) -> None:

@@ -83,6 +83,7 @@ class InfluxSynth(Release):
         "other",
         INFLUX_PP_CITATION,
     )
+    synthetic = True
     conventions = Conventions(normal_axes="right-up-backward")
     expected_splits = SPLIT_NAMES
 

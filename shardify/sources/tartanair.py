@@ -161,6 +161,7 @@ class TartanAir(Release):
         "Wang, Zhu, Wang, Hu, Qiu, Wang, Hu, Kapoor and Scherer. TartanAir: A Dataset to Push "
         "the Limits of Visual SLAM. IROS 2020.",
     )
+    synthetic = True
     conventions = Conventions(max_depth_m=1000)  # the sky has a finite depth, of many kilometres
     kinds = {"flow": "flow", "flow_mask": "labels", "segmentation": "labels"}
     expected_splits = SPLIT_NAMES

@@ -62,6 +62,7 @@ class Syn4D(Release):
         "Jiang, Lan, Luo, Deng, Lai, Sucar, Rupprecht, Laina, Larlus, Zheng and Vedaldi. "
         "Syn4D: A Multiview Synthetic 4D Dataset. 2026. arXiv:2605.05207.",
     )
+    synthetic = True
     conventions = Conventions(depth_units_per_metre=100, max_depth_m=300)
 
     looks_for = "ground_truth/meta_exr_csv/*_camera.csv, extracted or in a .tar.zst"
