@@ -59,6 +59,9 @@ def convert(
     max_side: Annotated[
         int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
     ] = None,
+    covisibility: Annotated[
+        bool, Option("--covisibility", help="Store which frames see the same things.")
+    ] = False,
     split: Annotated[
         str | None, Option(metavar="0.8,0.1,0.1|FILE.json", help="[default: the official one]")
     ] = None,

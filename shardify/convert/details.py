@@ -7,6 +7,7 @@ import numpy as np
 
 from shardify.common.settings import plain
 from shardify.format.notes import SceneNotes
+from shardify.geometry.sightings import FRAME, MAX_SIGHTINGS, WIDTH
 from shardify.sources import BadSceneError
 from shardify.sources.base import SceneDetails
 
@@ -20,6 +21,7 @@ def copied_details(given: SceneDetails) -> SceneDetails:
             bound_frames=msgspec.convert(plain(given.bound_frames), tuple[int, ...] | None),
             original_size=msgspec.convert(plain(given.original_size), tuple[int, int] | None),
             neighbours=None if given.neighbours is None else np.array(given.neighbours, np.int32),
+            sightings=None if given.sightings is None else np.array(given.sightings, np.float64),
             notes=msgspec.msgpack.decode(
                 msgspec.msgpack.encode(plain(given.notes)), type=SceneNotes | None
             ),
@@ -42,5 +44,10 @@ def check_details(details: SceneDetails, frames: int) -> None:
                 f"its `neighbours` must have a row for each of its {frames} frames, with their "
                 "numbers and then -1"
             )
+    if details.sightings is not None:
+        table = np.asarray(details.sightings)
+        is_table = table.shape[1:] == (WIDTH,) and len(table) <= MAX_SIGHTINGS
+        if not (is_table and np.isin(table[:, FRAME], np.arange(frames)).all()):
+            raise BadSceneError(f"its `sightings` are no `sightings_table` of its {frames} frames")
     if lacked := {"rgb", "camera"}.intersection(details.lacks):
         raise BadSceneError(f"its `lacks` name {min(lacked)}, which every scene has")

@@ -109,7 +109,8 @@ class GroupConverter:
         columns = tuple(found[name] for name in self._encoder.columns if name in found)
         notes = {scene.info.name: scene.notes for scene in converted if scene.notes}
         neighbours = {s.info.name: s.neighbours for s in converted if s.neighbours is not None}
-        index = packer.index.build(columns, notes, neighbours)
+        sightings = {s.info.name: s.sightings for s in converted if s.sightings is not None}
+        index = packer.index.build(columns, notes, neighbours, sightings)
         file, sizes = (
             self._write_index(index),
             Index(index, [shard.path for shard in shards]).column_bytes,

@@ -50,6 +50,7 @@ class IndexBuilder:
         columns: Iterable[Column],
         notes: Mapping[str, SceneNotes],
         neighbours: Mapping[str, Array],
+        sightings: Mapping[str, Array],
     ) -> IndexFile:
         by_name = {column.name: column for column in columns}
         lenses = tuple(sorted(set(self._lenses)))
@@ -61,6 +62,7 @@ class IndexBuilder:
             values={n: self._values_of(c) for n, c in by_name.items() if n in self._values},
             notes=dict(notes),
             neighbours={scene: PackedArray.of(own, "<i4") for scene, own in neighbours.items()},
+            sightings={scene: PackedArray.of(own, "<f8") for scene, own in sightings.items()},
         )
 
     def _members_of(self, name: str) -> Members:

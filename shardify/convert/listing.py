@@ -28,6 +28,7 @@ def chosen_scenes(source: Source, options: Options) -> list[Scene]:
         None if options.split else options.only_split,
         selection.selects,
         selection.may_select,
+        options.covisibility,
     )
     listed = _listed(source, request)
     scenes = [

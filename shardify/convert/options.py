@@ -37,6 +37,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     normals: Literal["source", "float16"] = "source"
     max_side: Positive | None = None
     video: Literal["png", "keep"] = "png"
+    covisibility: bool = False
     split: str | tuple[float, ...] | None = None
     split_seed: int = 42
     only_split: str | None = None
@@ -51,7 +52,15 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.png, self.arrays, self.normals, self.max_side, self.jpeg, self.video)
+        return Encoding(
+            self.png,
+            self.arrays,
+            self.normals,
+            self.max_side,
+            self.jpeg,
+            self.video,
+            self.covisibility,
+        )
 
     @property
     def shard_bytes(self) -> int:

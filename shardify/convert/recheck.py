@@ -141,4 +141,7 @@ def _other_difference(now: ConvertedScene, was: StoredScene, index: Index) -> st
     for name, column in now.columns.items():
         if column.make_kind() != was.column(name).make_kind():
             return f"the kind or the units of {name}"
+    for name in ("neighbours", "sightings"):
+        if not np.array_equal(getattr(now, name), getattr(index, name).get(was.info.name)):
+            return f"its {name}"
     return None if now.notes == index.notes.get(was.info.name) else "its captions or other notes"

@@ -35,6 +35,7 @@ class ConvertedScene:
     columns: dict[str, Column]
     notes: SceneNotes | None
     neighbours: Array | None
+    sightings: Array | None
 
 
 class SceneReader:
@@ -147,7 +148,8 @@ class _Tally:
             covisibility=details.neighbours is not None,
         )
         neighbours = None if details.neighbours is None else np.asarray(details.neighbours)
-        return ConvertedScene(info, columns, details.notes, neighbours)
+        sightings = None if details.sightings is None else np.asarray(details.sightings)
+        return ConvertedScene(info, columns, details.notes, neighbours, sightings)
 
     def _check(
         self, scene: Scene, wanted: Collection[str], found: set[str], columns: dict[str, Column]

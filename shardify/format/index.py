@@ -117,6 +117,8 @@ class IndexFile(msgspec.Struct, omit_defaults=True):
     notes: dict[str, SceneNotes]
     neighbours: dict[str, PackedArray] = {}
     """By scene, (frames, N): the frames that see the most of each, best first, and then -1."""
+    sightings: dict[str, PackedArray] = {}
+    """By scene, (S, 6): a frame, where it saw a point as (x / W, y / H), and that world point."""
 
 
 def encode_index(file: IndexFile) -> bytes:
@@ -137,6 +139,7 @@ class Index:
         self.values = {name: packed.array() for name, packed in file.values.items()}
         self.notes = file.notes
         self.neighbours = {scene: packed.array() for scene, packed in file.neighbours.items()}
+        self.sightings = {scene: packed.array() for scene, packed in file.sightings.items()}
         self._shard_paths = shard_paths
         self._spans = {name: members.spans.array() for name, members in file.members.items()}
         # Transposed, so that the first rows lie side by side for a binary search.

@@ -35,6 +35,7 @@ class Encoding(msgspec.Struct, frozen=True):
     max_side: int | None = None
     jpeg: int | None = None
     video: Literal["png", "keep"] = "png"
+    covisibility: bool = False
 
 
 class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -118,6 +118,8 @@ class SceneDetails:
     """Each of these three overrides the source's own."""
     neighbours: ArrayLike | None = None
     """(frames, N): the frames that see the most of each, best first, and then -1."""
+    sightings: ArrayLike | None = None
+    """A `geometry.sightings.sightings_table`, for `verify --geometry`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -170,6 +170,7 @@ def _details(scene: StoredScene, index: Index, fields: Collection[str]) -> Scene
         info.synthetic,
         info.ordered,
         index.neighbours.get(info.name),
+        index.sightings.get(info.name),
     )
 
 
