@@ -63,7 +63,7 @@ def encode_png(pixels: Pixels) -> bytes:
     # The largest memory level gives the fewest blocks, and so the fewest tables to build.
     deflate = zlib_ng.compressobj(2, zlib_ng.DEFLATED, 15, 9, strategy)
     stream = deflate.compress(rows.data) + deflate.flush()
-    return PngFile(Header(width, height, 8, RGB if pixels.ndim == 3 else GREY), stream).to_bytes()
+    return PngFile(Header(width, height, 8, RGB if pixels.ndim == 3 else GREY), [stream]).to_bytes()
 
 
 def check_png(data: bytes | memoryview) -> Header:
@@ -127,7 +127,7 @@ def _unfilter(header: Header, rows: Pixels) -> Array:
 
     if rows[:, 0].max() > LAST_FILTER:
         raise ValueError("the PNG's pixels are corrupt (unknown row filter)")
-    return _decode_with_ffmpeg(PngFile(header, zlib_ng.compress(rows.data, 0)))
+    return _decode_with_ffmpeg(PngFile(header, [zlib_ng.compress(rows.data, 0)]))
 
 
 def _decode_with_ffmpeg(file: PngFile) -> Array:

@@ -1,6 +1,7 @@
 """The PNG container: its chunks, and the filtered rows in them. Metadata is never looked at."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +34,13 @@ def _bears_on_pixels(name: bytes) -> bool:
 
 class PngFile(NamedTuple):
     header: Header
-    stream: bytes | memoryview
-    """zlib data."""
+    pieces: Sequence[bytes | memoryview]
+    """Of the zlib data. They are joined only on use, which spares a mere check a copy."""
     palette: bytes = b""
+
+    @property
+    def stream(self) -> bytes | memoryview:
+        return self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
 
     @classmethod
     def parse(cls, data: bytes | memoryview, *, check_crc: bool) -> "PngFile":
@@ -60,7 +65,7 @@ class PngFile(NamedTuple):
         check_frame_size(header.height, header.width)
         if not pieces or header.colour_type not in CHANNELS:
             raise ValueError("the PNG holds no pixels")
-        return cls(header, pieces[0] if len(pieces) == 1 else b"".join(pieces), palette)
+        return cls(header, pieces, palette)
 
     def to_bytes(self) -> bytes:
         chunks = {b"IHDR": struct.pack(">IIBBBBB", *self.header), b"PLTE": self.palette}

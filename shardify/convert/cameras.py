@@ -1,6 +1,12 @@
-"""A frame's camera as the index holds it: checked, and rid of round-off."""
+"""A frame's camera as the index holds it: checked, and rid of round-off.
 
+The checks use Python's floats: on so few numbers, NumPy's calls cost several times as much.
+"""
+
+import math
+from collections.abc import Sequence
 from functools import cache
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -15,6 +21,7 @@ ROUND_OFF = 1e-6
 ROTATION_TOLERANCE = 1e-3
 LARGEST = float(np.finfo(np.float32).max)
 """Batches hold float32."""
+_UNKNOWN = {name: np.full(shape, np.nan) for name, shape in STORED_SHAPES.items()}
 
 
 def camera_values(camera: Camera) -> dict[str, Array]:
@@ -33,8 +40,11 @@ def camera_values(camera: Camera) -> dict[str, Array]:
             else:
                 check = {(3, 3): _intrinsics, (4, 4): _pose, (): _length}[shape]
                 numbers = _numbers(given, shape)
-                values[name] = numbers if np.isnan(numbers).all() else check(numbers)
-                if name == "focal_length_mm" and numbers > LARGEST:  # a focus may be at infinity
+                is_unknown = all(map(math.isnan, numbers.ravel().tolist()))
+                values[name] = numbers if is_unknown else check(numbers)
+                if (
+                    name == "focal_length_mm" and float(numbers) > LARGEST
+                ):  # a focus may be at infinity
                     raise ValueError("is not finite")
         except (ValueError, TypeError, RuntimeError) as error:  # the last two are from tensors
             raise ValueError(f"its camera's {name} {error}") from None
@@ -44,7 +54,7 @@ def camera_values(camera: Camera) -> dict[str, Array]:
 def padded(values: dict[str, Array], name: str) -> Floats:
     """In the shape that all frames share: NaN if unknown, and with zeros after the coefficients."""
     if name not in values:
-        return np.full(STORED_SHAPES[name], np.nan)
+        return _UNKNOWN[name]
     if not name.startswith("distortion"):
         return values[name]
     return np.concatenate([values[name], np.zeros(MAX_PARAMETERS - len(values[name]))])
@@ -79,7 +89,7 @@ def _coefficients(given: Any, lens: str) -> Floats:
     numbers = _numbers(given, np.shape(given))
     for name, value in zip(names, numbers.tolist(), strict=False):
         model.check_limits(name, value)
-    if (np.abs(numbers) > LARGEST).any():
+    if any(abs(value) > LARGEST for value in numbers.tolist()):
         raise ValueError(f"is not finite: {numbers.tolist()}")
     return numbers
 
@@ -87,7 +97,7 @@ def _coefficients(given: Any, lens: str) -> Floats:
 def _intrinsics(K: Floats) -> Floats:
     (fx, skew, _), (below, fy, _), (left, middle, one) = K.tolist()
     error = max(abs(skew), abs(below)) / max(fx, fy, 1), abs(left), abs(middle), abs(one - 1)
-    if not ((np.abs(K) <= LARGEST).all() and min(fx, fy) > 0 and max(error) <= ROUND_OFF):
+    if not (_is_finite(K) and min(fx, fy) > 0 and max(error) <= ROUND_OFF):
         raise ValueError(f"is not [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]: {K.tolist()}")
     if any(error):
         K[0, 1], K[1, 0], K[2] = 0, 0, (0, 0, 1)
@@ -95,16 +105,26 @@ def _intrinsics(K: Floats) -> Floats:
 
 
 def _pose(pose: Floats) -> Floats:
-    rotation = pose[:3, :3]
-    if (np.abs(pose) <= LARGEST).all():
-        error = np.abs(rotation @ rotation.T - np.eye(3)).max()
-        error += np.abs(pose[3] - [0, 0, 0, 1]).max()
-        if error < ROTATION_TOLERANCE and np.linalg.det(rotation) > 0:
+    *rows, last = pose.tolist()
+    x, y, z = axes = [row[:3] for row in rows]
+    if _is_finite(pose):
+        error = max(abs(_dot(a, b) - (a is b)) for a, b in combinations_with_replacement(axes, 2))
+        error += max(*map(abs, last[:3]), abs(last[3] - 1))
+        across = x[1] * y[2] - x[2] * y[1], x[2] * y[0] - x[0] * y[2], x[0] * y[1] - x[1] * y[0]
+        if error < ROTATION_TOLERANCE and _dot(across, z) > 0:
             return pose
     raise ValueError("is not a proper rotation and a translation")
 
 
+def _is_finite(numbers: Floats) -> bool:
+    return all(abs(value) <= LARGEST for value in numbers.ravel().tolist())
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
 def _length(length: Floats) -> Floats:
-    if length <= 0:
+    if float(length) <= 0:
         raise ValueError(f"is {length}, but must be above 0; use None if it is unknown")
     return length
