@@ -42,9 +42,8 @@ def camera_values(camera: Camera) -> dict[str, Array]:
                 numbers = _numbers(given, shape)
                 is_unknown = all(map(math.isnan, numbers.ravel().tolist()))
                 values[name] = numbers if is_unknown else check(numbers)
-                if (
-                    name == "focal_length_mm" and float(numbers) > LARGEST
-                ):  # a focus may be at infinity
+                # Only a focus may be at infinity.
+                if name == "focal_length_mm" and float(numbers) > LARGEST:
                     raise ValueError("is not finite")
         except (ValueError, TypeError, RuntimeError) as error:  # the last two are from tensors
             raise ValueError(f"its camera's {name} {error}") from None

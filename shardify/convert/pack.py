@@ -15,6 +15,9 @@ from shardify.format.manifest import ShardInfo
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
 HASH_BACKLOG = 4
+HASHED_AT_ONCE = 2**19
+"""Fewer bytes take less time to hash than to hand to a thread."""
+SMALL_PIECE = 2**14
 
 
 class _Shard(ExitStack):
@@ -27,20 +30,31 @@ class _Shard(ExitStack):
         self._hasher = self.enter_context(ThreadPoolExecutor(1, "shardify-hash"))
         self._digest = hashlib.sha256()
         self._hashing: deque[Future[None]] = deque()
+        self._waiting: list[bytes] = []
+        self._written = 0
 
     def write(self, pieces: list[bytes]) -> None:
-        """Hashing takes longer than reading and writing together, so it runs beside them."""
-        self._hashing.append(self._hasher.submit(self._hash, pieces))
-        for piece in pieces:
-            self._file.write(piece)
-            self.size += len(piece)
-        if len(self._hashing) > HASH_BACKLOG:
-            self._hashing.popleft().result()
+        self._waiting += pieces
+        self.size += sum(map(len, pieces))
+        if self.size - self._written >= HASHED_AT_ONCE:
+            self._flush()
 
     def finish(self) -> ShardInfo:
         self.write([tar.END_OF_ARCHIVE])
+        self._flush()
         self.close()
         return ShardInfo(self.path, self.size, self._digest.hexdigest(), self.samples)
+
+    def _flush(self) -> None:
+        """Hashing takes longer than reading and writing together, so it runs beside them."""
+        pieces, self._waiting, self._written = self._waiting, [], self.size
+        if sum(map(len, pieces)) < SMALL_PIECE * len(pieces):  # each would give up the GIL
+            pieces = [b"".join(pieces)]
+        self._hashing.append(self._hasher.submit(self._hash, pieces))
+        for piece in pieces:
+            self._file.write(piece)
+        if len(self._hashing) > HASH_BACKLOG:
+            self._hashing.popleft().result()
 
     def _hash(self, pieces: list[bytes]) -> None:
         for piece in pieces:
