@@ -1,13 +1,14 @@
 """A mix of datasets with its settings and seed: all that decides what each epoch holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from loaders.sampling.contents import Names, parse_contents
 from loaders.sampling.epoch import Epoch
 from loaders.sampling.order import Layout, Order
 from loaders.sampling.sampler import SAMPLERS
-from loaders.sampling.settings import Mix, parse_clip_settings, parse_fields, parse_mix
+from loaders.sampling.settings import NOT_IN_A_STATE, Mix, parse_clip_settings, parse_mix
 from shardify.codecs import CODECS
 from shardify.codecs.stream import StreamCodec
 from shardify.common.errors import SettingError
@@ -19,13 +20,23 @@ HUB_SHUFFLE_WINDOW = 256
 
 
 class Plan:
-    def __init__(self, data: Mix, seed: int, fields: str | Sequence[str], **shared: Any) -> None:
+    def __init__(
+        self,
+        data: Mix,
+        seed: int,
+        fields: Names,
+        *,
+        optional_fields: Names | None = None,
+        prefer: Mapping[str, Names] | None = None,
+        normalise: bool = False,
+        **shared: Any,
+    ) -> None:
         """`shared` are `parse_clip_settings`' arguments, which a mix may override."""
         mix = parse_mix(data)
         self.seed = whole_number("seed", seed, 0)
         self.datasets = [Dataset(location) for location in mix]
         stored = [field for dataset in self.datasets for field in dataset.manifest.fields]
-        shared["fields"] = parse_fields(fields, stored)
+        shared["contents"] = parse_contents(stored, fields, optional_fields, prefer, normalise)
         self.settings = parse_clip_settings(**shared)
         """Those that all datasets share are the same in every sampler."""
         self.weights = [weight for weight, _ in mix.values()]
@@ -95,7 +106,7 @@ class Plan:
             "seed": self.seed,
         }
         for name in settings[0]:
-            if name not in ("fields", "sampling"):  # these count through `clips`
+            if name not in NOT_IN_A_STATE:
                 values = [repr(own[name]) for own in settings]
                 identity[name] = "+".join(values) if len(set(values)) > 1 else values[0]
         return identity

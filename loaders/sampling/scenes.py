@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 
+from loaders.sampling.contents import Contents
 from loaders.sampling.settings import ClipSettings
 from shardify.common.errors import SettingError
 from shardify.common.settings import matches
@@ -15,7 +16,7 @@ Views = list[StoredScene]
 
 
 def choose_sequences(dataset: Dataset, settings: ClipSettings) -> list[Views]:
-    scenes = _with_fields(dataset, _named(dataset, settings), set(settings.stored_fields))
+    scenes = _with_fields(dataset, _named(dataset, settings), settings.contents)
     if settings.views is None:
         return [[scene] for scene in scenes]
     sequences = defaultdict(list)
@@ -57,13 +58,16 @@ def _named(dataset: Dataset, settings: ClipSettings) -> list[StoredScene]:
 
 
 def _with_fields(
-    dataset: Dataset, scenes: list[StoredScene], needed: set[str]
+    dataset: Dataset, scenes: list[StoredScene], contents: Contents
 ) -> list[StoredScene]:
-    complete = [scene for scene in scenes if needed.issubset(scene.info.fields)]
+    held = {scene.info.fields for scene in scenes}
+    lacks = {fields: contents.lacking(fields, contents.required) for fields in held}
+    complete = [scene for scene in scenes if not lacks[scene.info.fields]]
     if len(complete) < len(scenes):
-        held = {scene.info.fields for scene in scenes}
-        lacking = sorted({name for fields in held for name in needed.difference(fields)})
+        lacking = sorted({name for names in lacks.values() for name in names})
         richest = max(held, key=len)
-        remedy = f"Choose `fields` from {', '.join(richest)}, or another split."
+        remedy = (
+            f"Choose `fields` from {', '.join(richest)}, or move the rest to `optional_fields`."
+        )
         report_left_out(dataset, len(complete), len(scenes), f"lack {' or '.join(lacking)}", remedy)
     return complete

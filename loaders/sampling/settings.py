@@ -3,19 +3,26 @@
 import math
 import numbers
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from loaders.sampling.contents import Contents, parse_limit, stored_for
 from shardify.common.errors import SettingError
 from shardify.common.settings import one_of, parse_names, plain, whole_number
-from shardify.format.fields import STANDARD_FIELDS
 from shardify.storage import Location
 
-DERIVED_FROM = {"rays": (), "tracks": ("tracks", "depth"), "bindings": ("tracks", "depth")}
-"""The fields that are computed, and the stored ones that each needs."""
-ALWAYS_THERE = ("camera", "valid")
-OWN_TO_A_DATASET = ("split", "scenes", "clip_stride", "clip_hop", "sampling")
+OWN_TO_A_DATASET = (
+    "split",
+    "scenes",
+    "clip_stride",
+    "clip_hop",
+    "sampling",
+    "max_depth",
+    "depth_quantile",
+)
+NOT_IN_A_STATE = ("contents", "sampling", "max_depth", "depth_quantile")
+"""These decide no clip, or count through the samplers' fingerprints."""
 
 Mix = Location | Mapping[Any, Any]
 
@@ -25,7 +32,7 @@ class ClipSettings:
     split: str | None
     scenes: tuple[str, ...]
     """Globs; none for all scenes."""
-    fields: tuple[str, ...]
+    contents: Contents
     clip_length: int
     clip_stride: tuple[int, int]
     clip_hop: int
@@ -34,16 +41,22 @@ class ClipSettings:
     views: int | None
     track_query: int
     sampling: str
+    max_depth: float
+    depth_quantile: float
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The optional ones too."""
+        return self.contents.fields
 
     @property
     def stored_fields(self) -> list[str]:
-        needed = (name for field in self.fields for name in DERIVED_FROM.get(field, (field,)))
-        return list(dict.fromkeys(needed))
+        return stored_for(self.fields)
 
 
 def parse_clip_settings(
     *,
-    fields: tuple[str, ...],
+    contents: Contents,
     shuffle: bool,
     split: str | None,
     clip_length: int,
@@ -54,6 +67,8 @@ def parse_clip_settings(
     views: int | None = None,
     track_query: int = 0,
     sampling: str = "windows",
+    max_depth: float | None = None,
+    depth_quantile: float | None = None,
 ) -> ClipSettings:
     if not isinstance(split, str | None):
         raise SettingError(f'split={split!r} is not the name of one split, such as "train".')
@@ -64,7 +79,7 @@ def parse_clip_settings(
     return ClipSettings(
         split=split if split is None else str(split),
         scenes=_parse_scenes(scenes),
-        fields=fields,
+        contents=contents,
         clip_length=length,
         clip_stride=stride,
         clip_hop=length * stride[1] if clip_hop is None else whole_number("clip_hop", clip_hop),
@@ -73,16 +88,9 @@ def parse_clip_settings(
         views=None if views is None else whole_number("views", views),
         track_query=query % length,
         sampling=sampling,
+        max_depth=parse_limit("max_depth", max_depth),
+        depth_quantile=parse_limit("depth_quantile", depth_quantile, 1),
     )
-
-
-def parse_fields(fields: str | Sequence[str], stored: Collection[str]) -> tuple[str, ...]:
-    """`stored` are those that the datasets have."""
-    names = parse_names(fields)
-    known = dict.fromkeys([*STANDARD_FIELDS, *stored, *DERIVED_FROM, *ALWAYS_THERE])
-    for name in names:
-        one_of("fields", name, *known)
-    return tuple(field for field in known if field in names and field not in ALWAYS_THERE)
 
 
 def parse_mix(data: Mix) -> dict[Location, tuple[float, dict[str, Any]]]:

@@ -12,7 +12,7 @@ import webdataset
 from loaders.augment.given_batch import CAMERA_SHAPES
 from loaders.augment.rows import torch_dtype, upload, upload_exact
 from loaders.batch import Batch
-from loaders.sampling.settings import parse_fields
+from loaders.sampling.contents import parse_fields
 from loaders.stages.buffers import BufferPool
 from loaders.stages.decode import TorchDecoder
 from loaders.wds.transit import WorkerBatch
