@@ -32,7 +32,9 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.files import Entry, stored_entry
+from shardify.sources.poses import in_our_axes, pose_of_quaternion
 from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_digest, split_by_rank
+from shardify.sources.tree import ZIPS_PEEKED
 from shardify.sources.workspace import Workspace
 from shardify.sources.zips import zip_entries
 from shardify.storage import FileInfo, Store
@@ -63,8 +65,6 @@ V1_PLACES = (
 )
 
 FLOW_ZERO, FLOW_STEPS_PER_PIXEL, FLOW_LARGEST = 2**15, 64, 2**16 - 1
-QUATERNION_TOLERANCE = 0.01
-ZIPS_PEEKED = 3
 
 _CAMERA = r"(?P<camera>left|right|[lr]cam_\w+)"
 _FILE_OF_FIELD = {
@@ -411,20 +411,10 @@ def _read_poses(entry: Entry) -> list[Floats]:
 
 
 def _pose(words: Sequence[str]) -> Floats:
-    """World from camera. TartanAir's camera axes are x forward, y right, z down."""
     if len(words) != 7:
         raise ValueError("it is not the 7 numbers `tx ty tz qx qy qz qw`, with spaces between")
-    values = np.array([float(word) for word in words])
-    length = np.linalg.norm(values[3:])
-    if not (np.isfinite(values).all() and abs(length - 1) <= QUATERNION_TOLERANCE):
-        raise ValueError("it is not a position and a unit quaternion, `tx ty tz qx qy qz qw`")
-    x, y, z, w = values[3:] / length
-    forward = 1 - 2 * (y * y + z * z), 2 * (x * y + z * w), 2 * (x * z - y * w)
-    right = 2 * (x * y - z * w), 1 - 2 * (x * x + z * z), 2 * (y * z + x * w)
-    down = 2 * (x * z + y * w), 2 * (y * z - x * w), 1 - 2 * (x * x + y * y)
-    pose = np.eye(4)
-    pose[:3] = np.column_stack([right, down, forward, values[:3]])
-    return pose
+    *position, x, y, z, w = map(float, words)
+    return in_our_axes(pose_of_quaternion((w, x, y, z), position), "forward-right-down")
 
 
 def _frame(loaded: dict[str, tuple[str, bytes]], published: Size, pose: Floats) -> Frame:

@@ -1,6 +1,5 @@
 """Reading one clip: one camera of one sequence."""
 
-import io
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -15,7 +14,6 @@ import numpy as np
 from shardify.codecs.png import check_png, decode_grey_png
 from shardify.common.arrays import Array
 from shardify.common.errors import SettingError
-from shardify.common.limits import check_frame_size
 from shardify.format.notes import SceneNotes, SceneObject
 from shardify.sources.base import (
     BadSceneError,
@@ -26,6 +24,7 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.files import Entry, read_csv, read_json
+from shardify.sources.pictures import read_exr
 from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
 from shardify.sources.syn4d.records import Records
 from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
@@ -304,7 +303,7 @@ def _frame(parts: _Ingredients, fields: Collection[str]) -> Frame:
     arrays = dict(parts.arrays)
     if parts.depth:
         with reading(parts.depth[0]):
-            arrays["depth"] = _depth(parts.depth[1])
+            arrays["depth"] = read_exr(parts.depth[1], ("Depth",))
     if "tracks" in fields:
         static = mask(parts.static) if parts.static else np.zeros((height, width), bool)
         arrays["static"] = static.astype(np.uint8) * np.uint8(255)
@@ -315,17 +314,3 @@ def _frame(parts: _Ingredients, fields: Collection[str]) -> Frame:
     camera = make_camera(parts.row, height, width)
     record: dict[str, Any] = {"K": camera.K, "T": camera.world_from_camera, "HW": [height, width]}
     return Frame(rgb, camera, arrays, record | parts.row, origin=parts.origin)
-
-
-def _depth(data: bytes) -> Array:
-    """Centimetres, in the file's own type."""
-    import OpenEXR
-
-    try:
-        low, high = OpenEXR.File(io.BytesIO(data), header_only=True).header()["dataWindow"]
-        check_frame_size(int(high[1]) - int(low[1]) + 1, int(high[0]) - int(low[0]) + 1)
-        return np.asarray(
-            OpenEXR.File(io.BytesIO(data), separate_channels=True).channels()["Depth"].pixels
-        )
-    except (RuntimeError, KeyError) as error:
-        raise ValueError(f"it is not an EXR file with a Depth channel ({error})") from None

@@ -1,0 +1,166 @@
+"""A source's files as one tree, in which each zip stands as the folder that it unpacks to."""
+
+import posixpath
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from shardify.sources.base import UNLISTED, BadSceneError, Scene
+from shardify.sources.files import Entry, stored_entry
+from shardify.sources.workspace import Workspace
+from shardify.sources.zips import zip_entries
+from shardify.storage import FileInfo, Store
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+REMOTE_READERS = 16
+ZIPS_PEEKED = 3
+
+
+class _Location(NamedTuple):
+    stored: FileInfo
+    """The file itself, or its zip."""
+    member: str | None = None
+
+
+class Tree:
+    """Paths, in sorted order. It holds nothing open, and can be pickled.
+
+    `a/b.zip` is the folder `a/b`, whether its members start with `b/` or not. A file that lies
+    there already comes first, since it may have been edited.
+    """
+
+    def __init__(self, store: Store, locations: Mapping[str, _Location]) -> None:
+        self.store = store
+        self.broken: dict[FileInfo, BadSceneError] = {}
+        """The zips that could not be listed."""
+        self._locations = locations
+        self._paths = sorted(locations)
+
+    @classmethod
+    def listed(
+        cls, store: Store, files: Sequence[FileInfo], opens: Callable[[str], bool] = lambda _: True
+    ) -> "Tree":
+        """`opens` is asked, with its folder, whether a zip is worth listing."""
+        zips = [file for file in files if _is_zip(file) and opens(_folder_of(file))]
+        locations: dict[str, _Location] = {}
+        broken = {}
+        for file, members in zip(zips, each(store, partial(_members, store), zips), strict=True):
+            if isinstance(members, BadSceneError):
+                broken[file] = members
+            else:
+                locations |= members
+        locations |= {file.path: _Location(file) for file in files if not _is_zip(file)}
+        tree = cls(store, locations)
+        tree.broken = broken
+        return tree
+
+    @classmethod
+    def peeked(cls, store: Store, files: Sequence[FileInfo]) -> "Tree":
+        """For detection: of the zips, only the first few."""
+        first = [_folder_of(file) for file in files if _is_zip(file)][:ZIPS_PEEKED]
+        return cls.listed(store, files, first.__contains__)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._locations
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def below(self, folder: str) -> list[str]:
+        """The paths in a folder and its subfolders."""
+        if not folder:
+            return list(self._paths)
+        first, after = (bisect_left(self._paths, folder + end) for end in "/0")  # `0` follows `/`
+        return self._paths[first:after]
+
+    def part(self, paths: Iterable[str]) -> "Tree":
+        """Those of `paths` that exist: what one scene keeps, to read them later."""
+        return Tree(self.store, {path: self._locations[path] for path in paths if path in self})
+
+    def stored_files(self) -> list[FileInfo]:
+        """For `Scene.files`."""
+        return list(dict.fromkeys(self._locations[path].stored for path in self._paths))
+
+    def entries(self, workspace: Workspace | None = None) -> dict[str, Entry]:
+        """All files, so call it on a `part`. Consecutive scenes of a workspace share their zips."""
+        zips: dict[FileInfo, dict[str, Entry]] = {}
+        entries = {}
+        for path, (file, member) in self._locations.items():
+            if member is None:
+                entries[path] = stored_entry(self.store, file)
+                continue
+            if file not in zips:
+                zips[file] = self._opened(file, f"zip {len(zips)}", workspace)
+            if member not in zips[file]:
+                raise BadSceneError(f"{file.path} has changed since it was listed")
+            entries[path] = zips[file][member]
+        return entries
+
+    def entry(self, path: str, workspace: Workspace | None = None) -> Entry:
+        if path not in self:
+            raise BadSceneError(f"{path} is missing")
+        return self.part([path]).entries(workspace)[path]
+
+    def _opened(self, file: FileInfo, slot: str, workspace: Workspace | None) -> dict[str, Entry]:
+        if workspace is None:
+            return zip_entries(self.store, file)
+        return workspace.shared(slot, file.path, lambda _: zip_entries(self.store, file))
+
+    def unlisted_scenes(self) -> Iterator[Scene]:
+        """One bad scene for each zip that could not be listed."""
+        for file, error in self.broken.items():
+            yield Scene.bad(_folder_of(file) + UNLISTED, error, fields=("rgb",), files=[file])
+
+    def name_of(self, folder: str) -> str:
+        """A scene's name: its folder, or the root's own name if it is the root."""
+        return folder or posixpath.basename(posixpath.normpath(self.store.locate("")))
+
+
+def each(store: Store, read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, with many small reads in flight if the store is remote."""
+    if not store.remote:
+        yield from map(read, items)
+        return
+    pool = ThreadPoolExecutor(REMOTE_READERS)
+    try:
+        yield from pool.map(read, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def joined(folder: str, listed: str) -> str:
+    """The path that a file in `folder` means by `listed`, which Windows may have written."""
+    path = posixpath.normpath(posixpath.join(folder, listed.replace("\\", "/")))
+    return "" if path == "." else path
+
+
+def note_missing(workspace: Workspace, what: str, paths: Iterable[str]) -> None:
+    """Files that a list names, and that are not there. `what` is a plural, such as "images"."""
+    for path in paths:
+        workspace.note_gap(f"Listed {what} that are missing", path)
+
+
+def _is_zip(file: FileInfo) -> bool:
+    return file.path.lower().endswith(".zip")
+
+
+def _folder_of(file: FileInfo) -> str:
+    return file.path[: -len(".zip")]
+
+
+def _members(store: Store, file: FileInfo) -> dict[str, _Location] | BadSceneError:
+    try:
+        names = list(zip_entries(store, file))
+    except BadSceneError as error:
+        return error
+    folder = _folder_of(file)
+    own = posixpath.basename(folder) + "/"
+    start = len(own) if all(name.startswith(own) for name in names) else 0
+    return {f"{folder}/{name[start:]}": _Location(file, name) for name in names}
