@@ -51,17 +51,19 @@ def open_source(location: Location, name: str | None = None) -> Source:
 
 def _detect(store: Store, files: Sequence[FileInfo]) -> Source:
     releases = RELEASES.all()
-    found = {name: path for name, r in releases.items() if (path := r.evidence(store, files))}
-    if len(found) == 1:
-        return releases[next(iter(found))](store, files)
-    if found:
-        listed = "; ".join(f"{name}, by {path}" for name, path in found.items())
-        raise SourceError(
-            f"{store.url} holds several releases ({listed}). "
-            "Give the folder of one, or choose with --source."
-        )
-    if any(file.path == MANIFEST for file in files):
-        return DatasetSource(Dataset(store), releases)
+    for rank in sorted({release.rank for release in releases.values()}):
+        ranked = {name: release for name, release in releases.items() if release.rank == rank}
+        found = {name: path for name, r in ranked.items() if (path := r.evidence(store, files))}
+        if len(found) == 1:
+            return releases[next(iter(found))](store, files)
+        if found:
+            listed = "; ".join(f"{name}, by {path}" for name, path in found.items())
+            raise SourceError(
+                f"{store.url} holds several releases ({listed}). "
+                "Give the folder of one, or choose with --source."
+            )
+        if any(file.path == MANIFEST for file in files):
+            return DatasetSource(Dataset(store), releases)
     suffixes = Counter(PurePosixPath(file.path).suffix.lower() or "other" for file in files)
     held = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
     sought = "".join(f"\n  {name}: {release.looks_for}" for name, release in releases.items())

@@ -225,6 +225,9 @@ class Release(Source):
 
     looks_for: ClassVar[str]
     """The files that `evidence` accepts, for the message when nothing is recognised."""
+    rank: ClassVar[int] = 0
+    """Detection tries a higher rank only if no lower one fits: 0 is for a particular dataset, 1 for
+    a format with cameras, and 2 for files that may lie beside anything."""
 
     def __init__(self, store: Store, files: Sequence[FileInfo]) -> None:
         self.store = store
