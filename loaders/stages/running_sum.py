@@ -1,48 +1,43 @@
-"""The last step of decoding a repacked PNG, in one call that releases the GIL once."""
+"""The last step of decoding a repacked PNG, in one pass that releases the GIL."""
 
-import math
-import threading
+from functools import cache
+from types import SimpleNamespace
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from shardify.codecs import png
 from shardify.common.arrays import Pixels
-
-SIZES_KEPT = 4
-
-_thread = threading.local()
-
-
-class _RunningSum:
-    """A running sum down the rows, as about 2 sqrt(H) wide additions.
-
-    `cumsum` takes ten times as long, and a loop would wait for the GIL after each addition.
-    """
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        height, width = shape
-        band = math.isqrt(height - 1) + 1
-        bands = torch.zeros(
-            (math.ceil(height / band), band, width), dtype=torch.uint8, device="cpu"
-        )
-        self._rows = bands.view(-1, width)[:height].numpy()
-        # First within all bands at once; then each band adds the last row of the one above.
-        across = bands.unbind(1)
-        self._targets = [*across[1:], *bands[1:].unbind()]
-        self._addends = [*across[:-1], *bands[:-1, -1].unbind()]
-
-    def __call__(self, differences: Pixels, out: Pixels) -> None:
-        self._rows[:] = differences
-        if self._targets:
-            # Documented in spite of its name. That it adds in the lists' order is pinned by a test.
-            torch._foreach_add_(self._targets, self._addends)
-        out[:] = self._rows
 
 
 def sum_rows(differences: Pixels, out: Pixels) -> None:
-    sums: dict[tuple[int, ...], _RunningSum] = vars(_thread).setdefault("sums", {})
-    if out.shape not in sums:
-        if len(sums) >= SIZES_KEPT:
-            del sums[next(iter(sums))]
-        with torch.inference_mode(False):
-            sums[out.shape] = _RunningSum(out.shape)
-    sums[out.shape](differences, out)
+    """`cumsum` takes twenty times as long, and a loop would wait for the GIL after each row."""
+    # Threads would share the rows out, and rows with no gap between them would merge into one.
+    goes_row_by_row = torch.get_num_threads() == 1 and differences.strides[0] > out.shape[1]
+    if goes_row_by_row and adds_rows_in_order():
+        _add_to_rows_above(differences, out)
+    else:
+        png.Png.sum_rows(differences, out)
+
+
+@cache
+def adds_rows_in_order() -> bool:
+    """On one thread. torch does not promise it, and a picture must not depend on its version."""
+    differences = np.random.default_rng(0).integers(0, 256, (300, 301), np.uint8)[:, 1:]
+    _add_to_rows_above(differences, out := np.zeros(differences.shape, np.uint8))
+    return np.array_equal(out, differences.cumsum(axis=0, dtype=np.uint8))
+
+
+def _add_to_rows_above(differences: Pixels, out: Pixels) -> None:
+    """One addition, which reads each row just after writing it."""
+    out[0] = differences[0]
+    above, below = torch.from_numpy(out[:-1]), torch.from_numpy(out[1:])
+    torch.add(above, _to_read(differences[1:]), out=below)
+
+
+def _to_read(array: Pixels) -> Tensor:
+    """torch would warn that inflated bytes are read-only."""
+    interface = array.__array_interface__
+    interface["data"] = interface["data"][0], False
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))

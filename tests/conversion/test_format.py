@@ -15,7 +15,6 @@ import xxhash
 from PIL import Image
 
 from loaders import ClipLoader
-from loaders.stages.running_sum import sum_rows
 from shardify import ShardifyError
 from shardify.codecs.npy import encode_array
 from shardify.codecs.npyz import Npyz
@@ -171,11 +170,3 @@ def test_newer_or_edited_manifest_is_refused(synth, tmp_path, old, new, message)
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(ShardifyError, match=message):
         Dataset(path.parent)
-
-
-@pytest.mark.parametrize("height", [1, 2, 3, 16, 17, 720, 2202])
-def test_torch_adds_a_list_in_order(height):
-    """The loader's running sum rests on it."""
-    differences = np.random.default_rng(height).integers(0, 256, (height, 99), np.uint8)
-    sum_rows(differences, out := np.empty_like(differences))
-    assert np.array_equal(out, differences.cumsum(axis=0, dtype=np.uint8))
