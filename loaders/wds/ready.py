@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from loaders.stages.budget import divide_memory
 from loaders.stages.prefetch import Pass
 from loaders.stages.setup import make_setup
 from loaders.wds.passes import PassCounter
-from loaders.wds.transit import WorkerBatch
+from loaders.wds.transit import WorkerBatch, batch_buffers
 from shardify.common.arrays import Ints
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
@@ -75,7 +75,7 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
             workers=1,
             connections=WORKER_CONNECTIONS,
         )
-        running = Pass(self._setup, budget, CPU)
+        running = Pass(replace(self._setup, buffers=batch_buffers()), budget, CPU)
         running.start(_steps(epoch, own), len(own))
         try:
             for seed in seeds.tolist():

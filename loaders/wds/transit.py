@@ -1,29 +1,79 @@
 """A batch on its way from a DataLoader worker to the main process."""
 
-from typing import Any
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from loaders.stages.buffers import BufferPool
+from loaders.stages.buffers import SMALL_BYTES, BufferPool
+from loaders.wds.shared import Loan, SharedPool
+from shardify.common.arrays import Array
+from shardify.storage.process import PerProcess
 
-_masks = BufferPool(2**26)
+IDLE_BYTES = 2**27
+
+_private = BufferPool(IDLE_BYTES)
+_shared = PerProcess(partial(SharedPool, IDLE_BYTES))
+
+
+def batch_buffers() -> BufferPool:
+    """Where to make a batch's tensors, so that a worker need not copy them."""
+    return _shared.get() if torch.utils.data.get_worker_info() else _private
 
 
 class WorkerBatch(dict[str, Any]):
-    """It arrives as a plain dict. A `valid` that is all true is made anew there, not sent."""
+    """It arrives as a plain dict."""
 
     def __copy__(self) -> "WorkerBatch":
         return WorkerBatch(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        batch, valid = dict(self), self.get("valid")
-        is_mask = isinstance(valid, torch.Tensor) and valid.is_cpu and valid.dtype == torch.bool
-        if is_mask and batch["valid"].numpy().all():
-            return _with_valid, (batch, tuple(batch.pop("valid").shape))
-        return dict, (batch,)
+        return dict, (dict(self),)
 
 
-def _with_valid(batch: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
-    valid = _masks.tensor(shape, torch.bool)
-    valid.numpy().fill(True)
-    return batch | {"valid": valid}
+class _Small(NamedTuple):
+    """It goes inside the message. torch would open a file and a connection for each."""
+
+    values: Array
+
+    def tensor(self) -> Tensor:
+        return torch.from_numpy(self.values)
+
+
+class _AllTrue(NamedTuple):
+    shape: tuple[int, ...]
+
+    def tensor(self) -> Tensor:
+        mask = _private.tensor(self.shape, torch.bool)
+        mask.numpy().fill(True)
+        return mask
+
+
+def _packed(value: Any) -> Any:
+    try:
+        values = value.numpy() if type(value) is Tensor else None
+    except (TypeError, RuntimeError):  # a user's stage made it, and NumPy has no such thing
+        values = None
+    if values is None:
+        return value
+    if values.nbytes < SMALL_BYTES:
+        return _Small(values)
+    if values.dtype == bool and values.all():
+        return _AllTrue(values.shape)
+    return _shared.get().lend(value) or value
+
+
+def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.tensor() if isinstance(value, Loan | _Small | _AllTrue) else value
+        for key, value in packed.items()
+    }
+
+
+def _send(batch: WorkerBatch) -> tuple[Any, ...]:
+    return _unpack, ({key: _packed(value) for key, value in batch.items()},)
+
+
+ForkingPickler.register(WorkerBatch, _send)
