@@ -107,7 +107,7 @@ class NextCameras:
 @dataclass(frozen=True, eq=False)
 class SourceCameras:
     sizes: Floats
-    """(C, 2): H and W."""
+    """(C, T, 2): H and W. It may be (C, 1, 2), if each shot's frames have one size."""
     frames: FrameCameras
     scale: Floats
     """How much smaller than the release's the pictures are: 0.5 for half the width and height."""

@@ -39,12 +39,12 @@ def draw_geometry(
     frames, sizes = source.frames, source.sizes
     if config.crop_to_principal_point:
         sizes = _room_around_principal_points(source)
-    box = _draw_box(config, size, keys.child("framing"), sizes)[:, None]
+    box = _draw_box(config, size, keys.child("framing"), sizes)
     flipped = flip_keys.child("flip").uniform()[0] < config.flip * config.flip_chance
 
     def boxes(cameras: FrameCameras) -> Floats:
         """(C, T, 4), for the shots' `box` as it is now."""
-        own = box.repeat(cameras.K.shape[1], axis=1)
+        own = box.repeat(cameras.K.shape[1] // box.shape[1], axis=1)
         if config.crop_to_principal_point:
             own[..., :2] = _principal_points(cameras, source.sizes) - own[..., 2:] / 2
         return own
@@ -78,25 +78,30 @@ def draw_geometry(
 def _principal_points(cameras: FrameCameras, sizes: Floats) -> Floats:
     """(C, T, 2); the middle of the picture for an unknown camera."""
     centre = cameras.K[..., :2, 2]
-    return np.where(np.isnan(centre), sizes[:, None, ::-1] / 2, centre)
+    return np.where(np.isnan(centre), sizes[..., ::-1] / 2, centre)
 
 
 def _room_around_principal_points(source: SourceCameras) -> Floats:
-    """For each shot, the largest (H, W) that can be centred in all its frames."""
+    """For each shot, the largest (H, W) that can be centred in all its frames.
+
+    In a shot of several sizes, each frame has its own.
+    """
     centre = _principal_points(source.frames, source.sizes)[..., ::-1]
-    room = 2 * np.minimum(centre, source.sizes[:, None] - centre).min(axis=1)
+    room = 2 * np.minimum(centre, source.sizes - centre)
     if (room < 1).any():
         raise SettingError(
             "augment: a principal point lies outside its picture, so no crop can centre it. "
             "Leave out that scene, or `crop_to_principal_point`."
         )
-    return np.asarray(room)
+    has_one_size = (source.sizes == source.sizes[:, :1]).all(axis=(1, 2), keepdims=True)
+    return np.where(has_one_size, room.min(axis=1, keepdims=True), room)
 
 
 def _draw_box(config: AugmentConfig, size: Size, keys: Keys, sizes: Floats) -> Floats:
-    crop, cut_x, cut_y, stretch, zoom = keys.uniform(5)
-    cut = np.trunc(config.crop * (2 * np.stack([cut_x, cut_y], axis=1) - 1) * sizes[:, ::-1])
-    cut[crop >= config.crop_chance] = 0
+    """One draw for each shot, in shares of each of its `sizes`."""
+    crop, cut_x, cut_y, stretch, zoom = keys.uniform(5)[..., None]
+    cut = np.trunc(config.crop * (2 * np.stack([cut_x, cut_y], axis=-1) - 1) * sizes[..., ::-1])
+    cut[crop[:, 0] >= config.crop_chance] = 0
     box = crop_box(sizes, size, cut, stretch < config.stretch * config.stretch_chance)
     if config.zoom == (1, 1):
         return box
@@ -125,7 +130,7 @@ def _draw_lenses(
         config,
         keys,
         np.where(free, _mean_focal(K), np.nan).reshape(shape),
-        source.sizes.repeat(length, axis=0).reshape(*shape, 2),
+        np.broadcast_to(source.sizes, (*free.shape, 2)).reshape(*shape, 2),
         reach_of(box, K).reshape(shape),
     )
     return drawn.reshape(*free.shape).where(free)
@@ -144,7 +149,7 @@ def _zoom_without_border(box: Floats, source: SourceCameras, drawn: Lenses, free
     ends = np.repeat([0.0, 1.0], OUTLINE_POINTS)
     outline = np.concatenate([np.stack([along, ends], 1), np.stack([ends, along], 1)])
     focal, centre = focal_and_centre(source.frames.K)
-    height, width = source.sizes.T[..., None]
+    height, width = np.moveaxis(source.sizes, -1, 0)
     lens, undone = drawn.on_host, source.frames.lenses.where(free)
     unchanged = drawn.is_none & undone.is_none
     (fx, fy), (cx, cy) = np.moveaxis(focal, -1, 0), np.moveaxis(centre, -1, 0)

@@ -69,7 +69,7 @@ class GivenBatch:
             # Where the batch lacks the scene's next frame, that is taken to have the same camera.
             rows = np.arange(frames.size) + (np.diff(frames, append=frames[:, -1:]) == 1).ravel()
             following = NextCameras.of({k: v[rows] for k, v in self.cameras.items()}, frames)
-        return SourceCameras.of(self.cameras, np.tile(self.size, (shots, 1)), following)
+        return SourceCameras.of(self.cameras, np.tile(self.size, (shots, 1, 1)), following)
 
     def _map(self, name: str) -> Tensor:
         tensor, kind = self._batch[name], self._kinds[name]

@@ -73,7 +73,7 @@ class Recipe:
 
     def draw(self, clip_keys: Keys, batch_key: Keys, source: SourceCameras) -> Draws:
         """`source` has the same number of shots, its views, for each of the clips."""
-        size = self.size or (int(source.sizes[0, 0]), int(source.sizes[0, 1]))
+        size = self.size or (int(source.sizes[0, 0, 0]), int(source.sizes[0, 0, 1]))
         if self.size is None and (resize := self.config.resize):
             aspect = between(batch_key.child("aspect").uniform(), resize.aspect).item()
             size = size_for_aspect(resize, aspect)

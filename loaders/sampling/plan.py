@@ -45,7 +45,7 @@ class Plan:
             SAMPLERS.find(own.sampling)(dataset, own)
             for dataset, own in zip(self.datasets, settings, strict=True)
         ]
-        self.sizes = {scene.info.size for scene in self.scenes()}
+        self.sizes = {size for scene in self.scenes() for size in scene.info.extreme_sizes}
         groups = {id(scene.group): scene.group for scene in self.scenes()}.values()
         codecs = {column.codec for group in groups for column in group.columns}
         self.has_video = any(issubclass(CODECS.find(name), StreamCodec) for name in codecs)
@@ -78,10 +78,15 @@ class Plan:
         if len(self.sizes) == 1:
             return
         sequences = (views for sampler in self.samplers for views in sampler.sequences)
-        if clips_at_once > 1 or any(len({v.info.size for v in views}) > 1 for views in sequences):
+        mixed = (
+            len({size for view in views for size in view.info.extreme_sizes}) > 1
+            for views in sequences
+            if len(views) * self.settings.clip_length > 1
+        )
+        if clips_at_once > 1 or any(mixed):
             raise SettingError(
-                f"The scenes come in several sizes, {sorted(self.sizes)[:4]}, and a step needs "
-                "one. Pass ClipLoader size=(H, W), or an augment that resizes."
+                f"The frames come in several sizes, such as {sorted(self.sizes)[:4]}, and a "
+                "step needs one. Pass ClipLoader size=(H, W), or an augment that resizes."
             )
 
     def key(self, epoch: int) -> Keys:

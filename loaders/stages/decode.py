@@ -119,7 +119,7 @@ class DecodedStack:
         name, slots = member.field, member.slots
         decoder = self._setup.decoders.get(member.scene, name)
         if name in self._reduced:
-            size, room = member.scene.size_of(name), self._arrays[name][slots[0]]
+            size, room = self._stack.sizes.of(name), self._arrays[name][slots[0]]
             decoder.codec.decode_reduced(data, size, self._reduced[name], room)
             return
         if name in self._on_device:
@@ -138,7 +138,7 @@ class DecodedStack:
 
     def _shape(self, name: str) -> tuple[int, ...]:
         factor = self._reduced.get(name, 1)
-        size = (-(-side // factor) for side in self._stack.example.size_of(name))
+        size = (-(-side // factor) for side in self._stack.sizes.of(name))
         return (*size, *self._setup.schema.columns[name].shape)
 
     def _parts(self, name: str) -> dict[str, Part]:

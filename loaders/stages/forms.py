@@ -1,11 +1,11 @@
-"""Which shortcuts the decoding of a batch's shots may take."""
+"""Which shortcuts the decoding of a batch's frames may take."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from loaders.augment.geometry import Geometry
 from loaders.stages.context import Context
-from loaders.stages.request import Form, Shot
+from loaders.stages.request import Form, Stretch
 from shardify.common.arrays import Size
 
 OVERSAMPLING = math.sqrt(2)
@@ -15,23 +15,23 @@ ALWAYS_PAYS = 4
 
 
 def choose_forms(
-    shots: Sequence[Shot], context: Context, geometry: Callable[[], Geometry]
+    stretches: Sequence[Stretch], context: Context, geometry: Callable[[], Geometry]
 ) -> list[Form]:
-    """Each depends on its own shot alone, never on the rest of the batch."""
+    """Each depends on its own stretch alone, never on the rest of the batch."""
     setup, has_device = context.setup, not context.transfer.renders_in_workers
     if setup.recipe.is_idle and not has_device:
-        return [Form()] * len(shots)
+        return [Form()] * len(stretches)
     forms = []
-    for number, (_, scene, _) in enumerate(shots):
+    for shot, rows, sizes in stretches:
         on_device, reduced = [], []
-        for column in scene.group.columns:
+        for column in shot.scene.group.columns:
             if column.name not in setup.schema.map_fields:
                 continue
-            decoder, size = setup.decoders.of(column), scene.size_of(column.name)
-            if has_device and decoder.parts(decoder.shape(scene)):
+            decoder, size = setup.decoders.of(column), sizes.of(column.name)
+            if has_device and decoder.parts(decoder.shape(sizes)):
                 on_device.append(decoder)
-            if decoder.codec.reductions and not setup.recipe.is_idle and size == scene.info.size:
-                least = geometry().reduction.reshape(len(shots), -1)[number].min()
+            if decoder.codec.reductions and not setup.recipe.is_idle and size == sizes.picture:
+                least = geometry().reduction[rows.start : rows.stop].min()
                 if factors := [f for f in decoder.codec.reductions if _suits(f, size, least)]:
                     reduced.append((column.name, max(factors)))
         forms.append(Form(tuple(on_device), tuple(reduced)))

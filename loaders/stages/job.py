@@ -21,7 +21,7 @@ from loaders.stages.forms import choose_forms
 from loaders.stages.labels import Labels, gather_labels, source_cameras
 from loaders.stages.optional import OptionalStage
 from loaders.stages.render import Maps, allocate_maps, frames_per_task, render_chunk, render_chunks
-from loaders.stages.request import Member, Request, Stack, make_request, shots_of
+from loaders.stages.request import Member, Request, Stack, make_request, shots_of, stretches_of
 from loaders.stages.tasks import Task, TaskGraph
 from loaders.stages.transfer import Tensors
 from loaders.tracks.stage import TrackStage
@@ -40,8 +40,11 @@ class Fetching:
     def __init__(self, context: Context, step: Step, *, in_turn: bool = True) -> None:
         self._setup = setup = context.setup
         self._step, self._shots = step, shots_of(step)
-        forms = choose_forms(self._shots, context, lambda: self.draws.geometry)
-        self.request: Request = make_request(step, self._shots, forms, setup.schema.map_fields)
+        self._stretches = stretches_of(self._shots)
+        forms = choose_forms(self._stretches, context, lambda: self.draws.geometry)
+        self.request: Request = make_request(
+            step, self._shots, self._stretches, forms, setup.schema.map_fields
+        )
         self.reads: dict[Stack, Reads] = {
             stack: context.fetcher.start(key for key, m in stack.members.items() if not m.pieces)
             for stack in self.request.stacks
@@ -62,12 +65,12 @@ class Fetching:
 
     @lazy
     def labels(self) -> Labels:
-        return gather_labels(self._step, self._shots, self._setup)
+        return gather_labels(self._step, self._shots, self._stretches, self._setup)
 
     @lazy
     def draws(self) -> Draws:
         """Never made for frames that go out as they were decoded."""
-        cameras = source_cameras(self._shots, self.labels, self._setup)
+        cameras = source_cameras(self._shots, self._stretches, self.labels, self._setup)
         return self._setup.recipe.draw(self._step.clip_keys, self._step.batch_key, cameras)
 
 

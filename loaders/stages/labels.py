@@ -8,7 +8,7 @@ import numpy as np
 from loaders.augment.cameras import NextCameras, SourceCameras
 from loaders.sampling.epoch import Step
 from loaders.stages.context import Setup
-from loaders.stages.request import Shot
+from loaders.stages.request import Shot, Stretch
 from shardify.common.arrays import Array, Ints
 from shardify.format.cameras import Cameras, image_from_original, read_cameras
 from shardify.format.index import Index
@@ -25,13 +25,15 @@ class Labels:
     """These keep their types, and no augmentation changes them."""
 
 
-def gather_labels(step: Step, shots: Sequence[Shot], setup: Setup) -> Labels:
+def gather_labels(
+    step: Step, shots: Sequence[Shot], stretches: Sequence[Stretch], setup: Setup
+) -> Labels:
     schema = setup.schema
     frames = np.array([frame for shot in shots for frame in shot.frames])
     rows_of = _index_rows(shots, frames)
     cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
-    scalings = np.array([image_from_original(shot.scene.info) for shot in shots])
-    cameras["image_from_original"] = scalings.repeat(len(shots[0].frames), axis=0)
+    scalings = image_from_original([stretch.sizes for stretch in stretches])
+    cameras["image_from_original"] = _for_each_row(scalings, stretches)
 
     repeated = [clip.repeated for clip in step.clips for _ in clip.views]
     exact = {"frame": frames, "repeated": np.array(repeated).reshape(-1)}
@@ -43,7 +45,9 @@ def gather_labels(step: Step, shots: Sequence[Shot], setup: Setup) -> Labels:
     return Labels(cameras, exact)
 
 
-def source_cameras(shots: Sequence[Shot], labels: Labels, setup: Setup) -> SourceCameras:
+def source_cameras(
+    shots: Sequence[Shot], stretches: Sequence[Stretch], labels: Labels, setup: Setup
+) -> SourceCameras:
     """What the recipe draws for."""
     frames = labels.exact["frame"]
     length = len(shots[0].frames)
@@ -53,8 +57,14 @@ def source_cameras(shots: Sequence[Shot], labels: Labels, setup: Setup) -> Sourc
         rows_of = _index_rows(shots, np.minimum(frames + 1, last))
         cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
         following = NextCameras.of(cameras, frames.reshape(-1, length))
-    sizes = np.array([shot.scene.info.size for shot in shots])
-    return SourceCameras.of(labels.cameras, sizes, following)
+    sizes = np.array([stretch.sizes.picture for stretch in stretches])
+    if len(stretches) > len(shots):
+        sizes = _for_each_row(sizes, stretches)
+    return SourceCameras.of(labels.cameras, sizes.reshape(len(shots), -1, 2), following)
+
+
+def _for_each_row(values: Array, stretches: Sequence[Stretch]) -> Array:
+    return values.repeat([len(stretch.rows) for stretch in stretches], axis=0)
 
 
 def _index_rows(shots: Sequence[Shot], frames: Ints) -> list[tuple[Index, Ints]]:

@@ -36,7 +36,7 @@ class Turn:
         carry_on = playback.carry_on
         needed = playback.pieces.needed(self.positions, carry_on.pieces_ahead if carry_on else 0)
         # As many bytes as the decoded frames, which is what the budget allows a batch to fetch.
-        height, width = member.scene.size_of(member.field)
+        height, width = member.scene.info.size
         size = max(WINDOW_BYTES, 3 * height * width * len(self.positions))
         reads = _Reads(fetcher, member.dataset)
         self.window = Window(playback.pieces, needed, reads.start, size)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -74,12 +75,13 @@ def render_chunks(stack: Stack, maps: Maps, setup: Setup) -> Sequence[slice]:
     A piece stays within a clip, so that no rounding depends on what else is in the batch.
     """
     only_copies = setup.recipe.is_idle and "rays" not in maps.to_render
-    run = len(stack.rows) if only_copies else setup.settings.clip_length
-    at_once = frames_per_task(maps.size)
+    length, rows, at_once = setup.settings.clip_length, stack.rows, frames_per_task(maps.size)
+    last_of_shot = {row // length: end for end, row in enumerate(rows, start=1)}
+    ends = [len(rows)] if only_copies else last_of_shot.values()
     return [
-        slice(first + n, first + min(n + at_once, run))
-        for first in range(0, len(stack.rows), run)
-        for n in range(0, run, at_once)
+        slice(n, min(n + at_once, end))
+        for first, end in pairwise([0, *ends])
+        for n in range(first, end, at_once)
     ]
 
 

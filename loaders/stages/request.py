@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from loaders.sampling.epoch import Step
@@ -9,6 +10,7 @@ from shardify.common.arrays import Size
 from shardify.format import Dataset, StoredScene
 from shardify.format.decoder import Decoder
 from shardify.format.index import Span, StoredPieces
+from shardify.format.sizes import FrameSizes
 
 
 class Shot(NamedTuple):
@@ -17,6 +19,15 @@ class Shot(NamedTuple):
     dataset: Dataset
     scene: StoredScene
     frames: Sequence[int]
+
+
+class Stretch(NamedTuple):
+    """Neighbouring frames of a shot that have the same sizes: all of it, as a rule."""
+
+    shot: Shot
+    rows: range
+    """Of the batch."""
+    sizes: FrameSizes
 
 
 class Member(NamedTuple):
@@ -31,7 +42,7 @@ class Member(NamedTuple):
 
 
 class Form(NamedTuple):
-    """The shortcuts that decoding a shot takes."""
+    """The shortcuts that decoding a stretch takes."""
 
     on_device: tuple[Decoder, ...] = ()
     """These leave their last step to the device."""
@@ -43,7 +54,7 @@ class Form(NamedTuple):
 class Stack:
     """Frames whose maps have the same sizes and form. Each has one slot, however many show it."""
 
-    example: StoredScene
+    sizes: FrameSizes
     form: Form
     rows: list[int] = field(default_factory=list)
     slot_of_row: list[int] = field(default_factory=list)
@@ -54,7 +65,7 @@ class Stack:
 
     @property
     def size(self) -> Size:
-        return self.example.info.size
+        return self.sizes.picture
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,21 +89,32 @@ def shots_of(step: Step) -> list[Shot]:
     return [Shot(clip.dataset, view, clip.frames) for clip in step.clips for view in clip.views]
 
 
+def stretches_of(shots: Sequence[Shot]) -> list[Stretch]:
+    stretches, row = [], 0
+    for shot in shots:
+        for sizes, alike in groupby(shot.dataset.sizes(shot.scene, shot.frames)):
+            first, row = row, row + len(list(alike))
+            stretches.append(Stretch(shot, range(first, row), sizes))
+    return stretches
+
+
 def make_request(
-    step: Step, shots: list[Shot], forms: Sequence[Form], fields: Sequence[str]
+    step: Step,
+    shots: list[Shot],
+    stretches: Sequence[Stretch],
+    forms: Sequence[Form],
+    fields: Sequence[str],
 ) -> Request:
     """`fields` are the maps to decode."""
     stacks: dict[tuple[object, ...], Stack] = {}
-    row = 0
-    for (dataset, scene, frames), form in zip(shots, forms, strict=True):
-        alike = form, scene.info.size, *scene.info.field_sizes.items()
-        stack = stacks.get(alike) or stacks.setdefault(alike, Stack(scene, form))
-        for frame in frames:
-            stack.rows.append(row)
+    for ((dataset, scene, frames), rows, sizes), form in zip(stretches, forms, strict=True):
+        alike = form, sizes.picture, sizes.smaller_maps
+        stack = stacks.get(alike) or stacks.setdefault(alike, Stack(sizes, form))
+        stack.rows += rows
+        for frame in frames[rows.start % len(frames) :][: len(rows)]:
             stack.slot_of_row.append(
                 stack.slots.setdefault((dataset, scene, frame), len(stack.slots))
             )
-            row += 1
     for stack in stacks.values():
         _find_members(stack, fields)
     return Request(step, shots, list(stacks.values()))

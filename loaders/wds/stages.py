@@ -153,7 +153,10 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
         is_flag = key.endswith(presence_key(""))
         arrays = [np.asarray(frame.get(key, True) if is_flag else frame[key]) for frame in frames]
         if len({array.shape for array in arrays}) > 1:
-            raise SettingError(f"{set(scenes)} differ in size. Use batches of 1, or ClipLoader.")
+            raise SettingError(
+                f"The frames of {set(scenes)} differ in size. Use batches of 1 frame, or "
+                "ClipLoader with size=(H, W)."
+            )
         if key in frames[0].get(VALUES, ()):
             tensor = upload_exact(np.array(arrays), cpu)
         elif key in CAMERA_SHAPES or arrays[0].ndim < 2:

@@ -1,6 +1,7 @@
 """The commands that only read a dataset's files."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -12,6 +13,8 @@ from shardify.format import Dataset
 from shardify.format.fields import field_of
 from shardify.manage.describe import describe, with_column_bytes
 from shardify.manage.verify import verify as verify_dataset
+
+LISTED_SIZES = 6
 
 Dest = Annotated[str, Argument(metavar="DEST", help="A dataset: a path, s3://... or hf://...")]
 Workers = Annotated[int | None, Option(min=1, help="Threads.  [default: all cores]")]
@@ -32,10 +35,9 @@ def info(
     if as_json:
         print(json.dumps(summary, indent=2))
         return
-    sizes = ", ".join(f"{width} x {height}" for height, width in summary["sizes"])
     encoding = ", ".join(f"{key} {value}" for key, value in summary["encoding"].items() if value)
     print(f"{dest}: {summary['source']}, format version {summary['format_version']}")
-    print(f"Frames of {sizes}; {encoding}\n")
+    print(f"Frames of {_sizes(summary)}; {encoding}\n")
     rows = [("Split", "Scenes", "Frames", "Shards", "Size", "Fields (scenes, if not all)")]
     for name, part in [*summary["splits"].items(), ("(all)", summary)]:
         fields = (f if n == part["scenes"] else f"{f} ({n:,})" for f, n in part["fields"].items())
@@ -46,6 +48,14 @@ def info(
     print_table([("Field", "A frame", "Stored as"), *_field_rows(summary)])
     for name, cause in summary["skipped"].items():
         print(f"Skipped {name}: {cause}")
+
+
+def _sizes(summary: dict[str, Any]) -> str:
+    sizes = [f"{width} x {height}" for height, width in sorted(summary["sizes"], key=math.prod)]
+    span = f"{sizes[0]} to {sizes[-1]}"
+    if mixed := summary["scenes_of_mixed_sizes"]:
+        return f"{span}, mixed within {mixed:,} of the scenes"
+    return span if len(sizes) > LISTED_SIZES else ", ".join(sizes)
 
 
 def _field_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:

@@ -33,19 +33,11 @@ class Jpeg(FrameCodec):
         return decode_jpeg(data)
 
     def decode_reduced(self, data: memoryview, size: Size, factor: int, room: Array) -> None:
-        from PIL.Image import Resampling
-
         height, width = size
         with _opened(data) as image:
-            if image.size != (width, height):
-                raise ValueError(f"the picture has the size {image.size[::-1]}, not {size}")
+            _check_size(image, size)
             image.draft(None, (max(1, width // factor), max(1, height // factor)))
-            picture = _as_rgb(image)
-            if width % factor or height % factor:
-                # The last pixels reach past the picture's edge, which would shift every label.
-                view = 0, 0, width / factor, height / factor
-                picture = picture.resize(picture.size, Resampling.BICUBIC, view)
-            room[...] = np.asarray(picture)
+            room[...] = _whole_view(_as_rgb(image), size, factor)
 
 
 class PngOrJpeg(Png):
@@ -53,9 +45,21 @@ class PngOrJpeg(Png):
 
     name = "png-or-jpeg"
     suffix = "png;jpg"
+    reductions = Jpeg.reductions
 
     def decode_frame(self, data: memoryview, room: Array | None) -> Array:
         return decode_jpeg(data) if is_jpeg(data) else super().decode_frame(data, room)
+
+    def decode_reduced(self, data: memoryview, size: Size, factor: int, room: Array) -> None:
+        from PIL.Image import fromarray
+
+        if is_jpeg(data):
+            Jpeg(self.kind).decode_reduced(data, size, factor, room)
+            return
+        # The index does not tell the formats apart, so a PNG must fit the same room.
+        image = fromarray(super().decode_frame(data, None))
+        _check_size(image, size)
+        room[...] = _whole_view(image.reduce(factor), size, factor)
 
 
 def is_jpeg(data: bytes | memoryview) -> bool:
@@ -99,6 +103,22 @@ def _opened(data: bytes | memoryview) -> Iterator["Image"]:
             yield image
     except (OSError, SyntaxError) as error:
         raise ValueError(f"the JPEG is corrupt ({error})") from None
+
+
+def _check_size(image: "Image", size: Size) -> None:
+    if image.size[::-1] != size:
+        raise ValueError(f"the picture has the size {image.size[::-1]}, not {size}")
+
+
+def _whole_view(reduced: "Image", size: Size, factor: int) -> Pixels:
+    from PIL.Image import Resampling
+
+    height, width = size
+    if width % factor or height % factor:
+        # The last pixels reach past the picture's edge, which would shift every label.
+        view = 0, 0, width / factor, height / factor
+        reduced = reduced.resize(reduced.size, Resampling.BICUBIC, view)
+    return np.asarray(reduced)
 
 
 def _as_rgb(image: "Image") -> "Image":

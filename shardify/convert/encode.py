@@ -133,7 +133,8 @@ class Encoder:
                 cells[name] = self._cell_of_rounded(name, array, given)
             else:
                 cells[name] = self._cell(name, array)
-        return Sample(cells, camera, frame.camera.lens, size, original, field_sizes)
+        released = original if frame.original_size is None else _original_size(frame)
+        return Sample(cells, camera, frame.camera.lens, size, released, field_sizes)
 
     def _shrunk(self, kind: MapKind, array: Array, size: Size) -> Array:
         return version1.shrunk(kind, array, size) if self._is_version1 else kind.shrunk(array, size)
@@ -241,6 +242,17 @@ class Encoder:
             raise ValueError(f"its {name} {error}") from None
         in_index = not isinstance(kind, MapKind) and name not in TRACK_COLUMNS
         return Cell(column, data, array if in_index else None)
+
+
+def _original_size(frame: Frame) -> Size:
+    sides = np.asarray(frame.original_size)
+    if (
+        sides.shape != (2,)
+        or sides.dtype.kind not in "iu"
+        or not 0 < min(sides) <= max(sides) < 2**31
+    ):
+        raise ValueError(f"its original_size is {frame.original_size!r}, not an (H, W)")
+    return int(sides[0]), int(sides[1])
 
 
 def _record(frame: Frame, camera: dict[str, Array]) -> bytes:

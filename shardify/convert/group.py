@@ -110,7 +110,8 @@ class GroupConverter:
         notes = {scene.info.name: scene.notes for scene in converted if scene.notes}
         neighbours = {s.info.name: s.neighbours for s in converted if s.neighbours is not None}
         sightings = {s.info.name: s.sightings for s in converted if s.sightings is not None}
-        index = packer.index.build(columns, notes, neighbours, sightings)
+        frame_sizes = {scene.info.name: scene.sizes for scene in converted if scene.sizes}
+        index = packer.index.build(columns, notes, neighbours, sightings, frame_sizes)
         file, sizes = (
             self._write_index(index),
             Index(index, [shard.path for shard in shards]).column_bytes,

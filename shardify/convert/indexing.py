@@ -11,7 +11,7 @@ from shardify.convert.cameras import padded
 from shardify.convert.encode import Sample
 from shardify.format import Column
 from shardify.format.cameras import STORED_SHAPES
-from shardify.format.index import IndexFile, Members, PackedArray, PieceTables
+from shardify.format.index import IndexFile, Members, PackedArray, PieceTables, SceneSizes
 from shardify.format.notes import SceneNotes
 
 USUAL_COEFFICIENTS = 4
@@ -51,6 +51,7 @@ class IndexBuilder:
         notes: Mapping[str, SceneNotes],
         neighbours: Mapping[str, Array],
         sightings: Mapping[str, Array],
+        sizes: Mapping[str, SceneSizes],
     ) -> IndexFile:
         by_name = {column.name: column for column in columns}
         lenses = tuple(sorted(set(self._lenses)))
@@ -62,6 +63,7 @@ class IndexBuilder:
             values={n: self._values_of(c) for n, c in by_name.items() if n in self._values},
             notes=dict(notes),
             neighbours={scene: PackedArray.of(own, "<i4") for scene, own in neighbours.items()},
+            sizes=dict(sizes),
             sightings={scene: PackedArray.of(own, "<f8") for scene, own in sightings.items()},
         )
 

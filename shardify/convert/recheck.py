@@ -144,4 +144,6 @@ def _other_difference(now: ConvertedScene, was: StoredScene, index: Index) -> st
     for name in ("neighbours", "sightings"):
         if not np.array_equal(getattr(now, name), getattr(index, name).get(was.info.name)):
             return f"its {name}"
+    if now.sizes != index.sizes.get(was.info.name):
+        return "the sizes of its frames"
     return None if now.notes == index.notes.get(was.info.name) else "its captions or other notes"

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from shardify.common.arrays import Array, Size
+from shardify.common.arrays import Array
 from shardify.common.limits import MAX_FRAMES
 from shardify.convert.details import check_details, copied_details
 from shardify.convert.encode import Encoder, Sample
 from shardify.convert.runs import with_runs_encoded
+from shardify.convert.sizes import SizeTally
 from shardify.convert.snapshot import snapshot
 from shardify.format import Column
 from shardify.format.fields import TRACK_COLUMNS, field_of, sample_key
+from shardify.format.index import SceneSizes
 from shardify.format.manifest import SceneInfo
 from shardify.format.notes import SceneNotes
 from shardify.sources import BadSceneError, Scene, Source
@@ -36,6 +38,7 @@ class ConvertedScene:
     notes: SceneNotes | None
     neighbours: Array | None
     sightings: Array | None
+    sizes: SceneSizes | None
 
 
 class SceneReader:
@@ -93,10 +96,9 @@ class _Tally:
     def __init__(self) -> None:
         self.frames = 0
         self.details = _NO_DETAILS
-        self._first: Sample | None = None
         self._columns: dict[str, Column] = {}
         self._frames_with: Counter[str] = Counter()
-        self._field_sizes: dict[str, Size] = {}
+        self._sizes = SizeTally()
 
     def describe(self, details: SceneDetails) -> None:
         if self.details is not _NO_DETAILS:
@@ -106,27 +108,23 @@ class _Tally:
     def add(self, sample: Sample) -> None:
         if self.frames == MAX_FRAMES:
             raise BadSceneError(f"it has more frames than the limit, {MAX_FRAMES:,}")
-        first = self._first = self._first or sample
-        if sample.original_size != first.original_size:
-            raise ValueError(
-                f"its size is {sample.original_size}, and frame 0's {first.original_size}"
-            )
-        for name, size in sample.field_sizes.items():
-            if (earlier := self._field_sizes.setdefault(name, size)) != size:
-                raise ValueError(f"its {name} has the size {size}, and earlier frames' {earlier}")
+        self._sizes.add(sample)
         for name, cell in sample.cells.items():
             self._columns[name] = self._columns.get(name, cell.column).joined(cell.column)
         self._frames_with.update(sample.cells.keys())
         self.frames += 1
 
     def summary(self, scene: Scene, source: Source, wanted: Collection[str]) -> ConvertedScene:
-        if self._first is None:
+        if not self.frames:
             raise BadSceneError("it has no frames")
         columns = {
             name: replace(column, gaps=self._frames_with[name] < self.frames)
             for name, column in self._columns.items()
         }
-        details, size = self.details, self._first.size
+        details = self.details
+        ordered = bool(source.ordered if details.ordered is None else details.ordered)
+        self._check_sizes(columns, may_differ=source.mixed_sizes or not ordered)
+        largest, smallest, sizes = self._sizes.summary(details.original_size)
         found = {field_of(name) for name in columns}
         if details.notes and details.notes.captions:
             found.add("caption")
@@ -135,21 +133,34 @@ class _Tally:
         info = SceneInfo(
             name=scene.name,
             frames=self.frames,
-            size=size,
-            original_size=details.original_size or self._first.original_size,
+            size=largest.picture,
+            original_size=largest.original,
             fields=tuple(f for f in wanted if f in found and f not in details.lacks),
             sequence=scene.sequence,
             bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
-            field_sizes={n: own for n, own in self._field_sizes.items() if own != size},
+            field_sizes=dict(largest.smaller_maps),
             split_id=scene.split_id,
             metric=bool(source.metric if details.metric is None else details.metric),
             synthetic=bool(source.synthetic if details.synthetic is None else details.synthetic),
-            ordered=bool(source.ordered if details.ordered is None else details.ordered),
+            ordered=ordered,
             covisibility=details.neighbours is not None,
+            smallest_size=smallest,
         )
         neighbours = None if details.neighbours is None else np.asarray(details.neighbours)
         sightings = None if details.sightings is None else np.asarray(details.sightings)
-        return ConvertedScene(info, columns, details.notes, neighbours, sightings)
+        return ConvertedScene(info, columns, details.notes, neighbours, sightings, sizes)
+
+    def _check_sizes(self, columns: dict[str, Column], *, may_differ: bool) -> None:
+        if not (change := self._sizes.first_change):
+            return
+        if not may_differ:
+            raise BadSceneError(
+                f"{change}. The frames of a video have one size; for photographs, the source must "
+                "say that they are not `ordered`, or have `mixed_sizes`"
+            )
+        for name, column in columns.items():  # these tie a frame's pixels to another frame's
+            if name in TRACK_COLUMNS or getattr(column.make_kind(), "looks_ahead", False):
+                raise BadSceneError(f"{change}, but its {field_of(name)} needs frames of one size")
 
     def _check(
         self, scene: Scene, wanted: Collection[str], found: set[str], columns: dict[str, Column]

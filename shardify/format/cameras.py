@@ -1,13 +1,12 @@
 """Frames' cameras, from the index's arrays to the keys of a batch."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
 from shardify.common.arrays import Array, Floats, Ints
 from shardify.format.index import Index
-from shardify.format.manifest import SceneInfo
+from shardify.format.sizes import FrameSizes
 from shardify.lenses import LENSES, MAX_PARAMETERS, lens_models
 
 STORED_SHAPES: dict[str, tuple[int, ...]] = {
@@ -52,13 +51,11 @@ def lens_keys(models: Ints, parameters: Floats) -> Cameras:
     return {"lens_model": models, "lens_parameters": parameters, "distortion": distortion}
 
 
-def image_from_original(scene: SceneInfo) -> Floats:
-    return _scaling(scene.size, scene.original_size)
-
-
-@cache
-def _scaling(size: tuple[int, int], original: tuple[int, int]) -> Floats:
-    return np.diag([size[1] / original[1], size[0] / original[0], 1])
+def image_from_original(sizes: Sequence[FrameSizes]) -> Floats:
+    """(N, 3, 3)."""
+    scalings = np.zeros((len(sizes), 9))
+    scalings[:, ::4] = [(w / width, h / height, 1) for (h, w), (height, width), _ in sizes]
+    return scalings.reshape(-1, 3, 3)
 
 
 def _rows(index: Index, name: str, rows: Ints) -> Floats:

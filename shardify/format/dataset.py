@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardify.common.arrays import Ints, Size
+from shardify.common.arrays import Ints
 from shardify.common.errors import DamagedDataError, MissingFileError, SettingError
 from shardify.format import version1
 from shardify.format.columns import Column
@@ -25,6 +25,7 @@ from shardify.format.manifest import (
     SceneInfo,
     decode_manifest,
 )
+from shardify.format.sizes import FrameSizes, shared_sizes, unpack_sizes
 from shardify.storage import Location, Store, open_store
 
 INDEXES_AT_ONCE = 32
@@ -46,10 +47,6 @@ class StoredScene:
             if column.name == name:
                 return column
         raise KeyError(name)
-
-    def size_of(self, name: str) -> Size:
-        """Of one of its maps, as stored."""
-        return self.info.field_sizes.get(name, self.info.size)
 
 
 class Dataset:
@@ -107,6 +104,11 @@ class Dataset:
     def locate(self, scene: StoredScene, frame: int, column: str) -> Place | None:
         """None if that frame lacks the column."""
         return self.index(scene.group).locate(column, scene.first_row + frame)
+
+    def sizes(self, scene: StoredScene, frames: Sequence[int]) -> list[FrameSizes]:
+        if scene.info.smallest_size is None:
+            return [shared_sizes(scene.info)] * len(frames)
+        return unpack_sizes(self.index(scene.group).sizes[scene.info.name], frames)
 
     def read(self, spans: Sequence[Span], out: memoryview | None = None) -> list[memoryview]:
         """Fetch neighbouring spans of one file, in order, with one read."""

@@ -9,6 +9,7 @@ from shardify.codecs import Part, TwoStepCodec
 from shardify.common.arrays import Array
 from shardify.format.columns import Column
 from shardify.format.dataset import StoredScene
+from shardify.format.sizes import FrameSizes
 from shardify.kinds import MapKind
 
 
@@ -23,9 +24,9 @@ class Decoder:
         self._two_step = cast(TwoStepCodec, self.codec) if is_two_step else None
         self.dtype: np.dtype[Any] = self.kind.loaded_dtype(np.dtype(column.dtype))
 
-    def shape(self, scene: StoredScene) -> tuple[int, ...]:
+    def shape(self, sizes: FrameSizes) -> tuple[int, ...]:
         """Of one frame's map or value."""
-        size = scene.size_of(self.column.name) if self.is_map else ()
+        size = sizes.of(self.column.name) if self.is_map else ()
         return (*size, *self.column.shape)
 
     def parts(self, shape: tuple[int, ...]) -> dict[str, Part]:

@@ -74,7 +74,7 @@ class Frames:
             "frame": np.concatenate([np.arange(length) for length in lengths]),
             "split": by_scene([scene.group.split for scene in scenes], object),
             **read_cameras(rows_of),
-            "image_from_original": by_scene([image_from_original(s.info) for s in scenes]),
+            "image_from_original": np.concatenate([self._scalings(scene) for scene in scenes]),
         }
         for name in self.schema.value_fields:
             table[name] = self.schema.read_values(name, rows_of)
@@ -107,7 +107,7 @@ class Frames:
         rows: Ints = np.array([scene.first_row + frame])
         labels = {"scene": scene.info.name, "frame": frame}
         labels |= {name: values[0] for name, values in read_cameras([(index, rows)]).items()}
-        labels["image_from_original"] = image_from_original(scene.info).copy()
+        labels["image_from_original"] = image_from_original(self.dataset.sizes(scene, [frame]))[0]
         for name in fields:
             if self.schema.columns[name].gaps:
                 labels[presence_key(name)] = index.has(name, rows)[0]
@@ -118,7 +118,8 @@ class Frames:
     ) -> Array:
         """`member` is its checked bytes, if they are at hand. Maps get the picture's size."""
         decoder = self._decoders.get(scene, name)
-        out = self._empty(decoder.shape(scene), self.schema.dtype(name))
+        (sizes,) = self.dataset.sizes(scene, [frame])
+        out = self._empty(decoder.shape(sizes), self.schema.dtype(name))
         with naming_sample(scene.key(frame)):
             place = self.dataset.locate(scene, frame, name)
             if place and place.pieces:
@@ -130,9 +131,14 @@ class Frames:
                 decoder.decode_into(data, {place.position: out})
             else:
                 decoder.kind.blank(out)
-        if isinstance(decoder.kind, MapKind) and out.shape[:2] != scene.info.size:
-            return self.schema.map_kind(name).resized(out, scene.info.size)
+        if isinstance(decoder.kind, MapKind) and out.shape[:2] != sizes.picture:
+            return self.schema.map_kind(name).resized(out, sizes.picture)
         return out if out.ndim else out[()]
+
+    def _scalings(self, scene: StoredScene) -> Array:
+        count = scene.info.frames
+        distinct = self.dataset.sizes(scene, range(count if scene.info.smallest_size else 1))
+        return image_from_original(distinct).repeat(count // len(distinct), axis=0)
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)

@@ -19,6 +19,7 @@ __all__ = [
     "PackedArray",
     "PieceTables",
     "Place",
+    "SceneSizes",
     "Span",
     "StoredPieces",
     "checksum",
@@ -107,6 +108,14 @@ class Members(msgspec.Struct, omit_defaults=True):
     pieces: PieceTables | None = None
 
 
+class SceneSizes(msgspec.Struct):
+    """What the manifest says of a scene under these names, as (frames, 2) tables."""
+
+    size: PackedArray
+    original_size: PackedArray
+    field_sizes: dict[str, PackedArray]
+
+
 class IndexFile(msgspec.Struct, omit_defaults=True):
     shard: PackedArray
     members: dict[str, Members]
@@ -117,6 +126,8 @@ class IndexFile(msgspec.Struct, omit_defaults=True):
     notes: dict[str, SceneNotes]
     neighbours: dict[str, PackedArray] = {}
     """By scene, (frames, N): the frames that see the most of each, best first, and then -1."""
+    sizes: dict[str, SceneSizes] = {}
+    """By scene, for those whose frames differ in size."""
     sightings: dict[str, PackedArray] = {}
     """By scene, (S, 6): a frame, where it saw a point as (x / W, y / H), and that world point."""
 
@@ -140,6 +151,7 @@ class Index:
         self.notes = file.notes
         self.neighbours = {scene: packed.array() for scene, packed in file.neighbours.items()}
         self.sightings = {scene: packed.array() for scene, packed in file.sightings.items()}
+        self.sizes = file.sizes
         self._shard_paths = shard_paths
         self._spans = {name: members.spans.array() for name, members in file.members.items()}
         # Transposed, so that the first rows lie side by side for a binary search.

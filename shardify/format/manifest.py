@@ -42,7 +42,7 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     frames: int
     size: tuple[int, int]
-    """(H, W) as stored."""
+    """(H, W) as stored; the largest, if there is a `smallest_size`."""
     original_size: tuple[int, int]
     fields: tuple[str, ...]
     sequence: str | None = None
@@ -58,6 +58,13 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     ordered: bool = True
     covisibility: bool = False
     """Whether the index holds its frames' neighbours."""
+    smallest_size: tuple[int, int] | None = None
+    """Only if its frames differ in any of their sizes. The index then holds each frame's."""
+
+    @property
+    def extreme_sizes(self) -> set[tuple[int, int]]:
+        """Of its largest and its smallest picture."""
+        return {self.size, self.smallest_size or self.size}
 
 
 class StoredFile(msgspec.Struct, frozen=True):

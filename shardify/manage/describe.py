@@ -25,7 +25,8 @@ def describe(manifest: Manifest) -> dict[str, Any]:
             "shards": sum(len(group.shards) for group in groups),
             "bytes": sum(shard.size for group in groups for shard in group.shards),
             "fields": dict(Counter(field for scene in scenes for field in scene.fields)),
-            "sizes": sorted({scene.size for scene in scenes}),
+            "sizes": sorted({size for scene in scenes for size in scene.extreme_sizes}),
+            "scenes_of_mixed_sizes": sum(len(scene.extreme_sizes) > 1 for scene in scenes),
         }
 
     return {

@@ -15,6 +15,7 @@ from shardify.format.dataset import StoredScene, scenes_of
 from shardify.format.decoder import Decoder, Decoders
 from shardify.format.index import Span, checksum
 from shardify.format.manifest import GroupInfo, StoredFile
+from shardify.format.sizes import FrameSizes
 from shardify.manage.stream import CheckedStream, for_each_file
 from shardify.sources.tars import Member, tar_members
 from shardify.storage import Location
@@ -59,6 +60,7 @@ class _Member(NamedTuple):
     span: Span
     scene: StoredScene
     column: str
+    frame: int
     frames: int
 
 
@@ -73,7 +75,7 @@ def _check_members(
     decoders = Decoders()
     try:
         members = tar_members(stream)
-        for names, span, scene, column, frames in _expected(dataset, group, shard):
+        for names, span, scene, column, frame, frames in _expected(dataset, group, shard):
             name, found = " or ".join(names), next(members, None)
             if found not in [Member(n, span.offset, span.size, is_plain=True) for n in names]:
                 raise ValueError("the tar is cut short, or disagrees with the index")
@@ -81,7 +83,8 @@ def _check_members(
             if checksum(data) != span.checksum:
                 raise ValueError("it is cut short, or fails its checksum")
             if deep:
-                _decode(decoders.get(scene, column), memoryview(data), scene, frames)
+                (sizes,) = dataset.sizes(scene, [frame])
+                _decode(decoders.get(scene, column), memoryview(data), sizes, frames)
         if next(members, None):
             raise ValueError("more members follow than the index has")
     except SettingError:
@@ -99,18 +102,16 @@ def _expected(dataset: Dataset, group: GroupInfo, shard: int) -> Iterator[_Membe
             for column in group.columns:
                 place = index.locate(column.name, row)
                 if place and not place.position:
-                    key = scene.key(row - scene.first_row)
-                    names = [f"{key}.{member}" for member in column.members]
-                    yield _Member(
-                        names, place.span, scene, column.name, index.run_length(column.name, row)
-                    )
+                    frame, frames = row - scene.first_row, index.run_length(column.name, row)
+                    names = [f"{scene.key(frame)}.{member}" for member in column.members]
+                    yield _Member(names, place.span, scene, column.name, frame, frames)
 
 
-def _decode(decoder: Decoder, data: memoryview, scene: StoredScene, frames: int) -> None:
+def _decode(decoder: Decoder, data: memoryview, sizes: FrameSizes, frames: int) -> None:
     if isinstance(decoder.codec, Png) and not is_jpeg(data):
         check_png(data)  # stock readers check its CRCs
     if decoder.column.kind == "table":
         decoder.as_stored(data, range(frames))
     else:
-        room = np.empty(decoder.shape(scene), decoder.dtype)
+        room = np.empty(decoder.shape(sizes), decoder.dtype)
         decoder.decode_into(data, dict.fromkeys(range(frames), room))

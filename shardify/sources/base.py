@@ -96,6 +96,8 @@ class Frame:
     """The (H, W) that the camera is meant for, if the source says."""
     origin: str = ""
     """The picture's file, for messages."""
+    original_size: tuple[int, int] | None = None
+    """The release's (H, W), if this frame has been shrunk already."""
 
 
 LazyFrame = Frame | Callable[[], Frame]
@@ -185,6 +187,8 @@ class Source(ABC):
     """Whether the pictures are rendered."""
     ordered: bool = True
     """Whether a scene's frames follow each other in time, as against a set of photographs."""
+    mixed_sizes: bool = False
+    """Whether an ordered scene's frames may differ in size. Photographs always may."""
     remote: bool = False
     """Whether bytes may be damaged on their way, so that a bad scene deserves a second try."""
     expected_splits: tuple[str, ...] = ()

@@ -25,6 +25,7 @@ from shardify.format.manifest import MeshInfo
 from shardify.format.mesh import decode_head, decode_vertices, head_span
 from shardify.format.notes import SceneObject
 from shardify.format.schema import Schema
+from shardify.format.sizes import FrameSizes, shared_sizes, unpack_sizes
 from shardify.lenses import LENSES, MAX_PARAMETERS
 from shardify.sources.base import (
     BadSceneError,
@@ -62,6 +63,8 @@ class StoredArray:
 
 class DatasetSource(Source):
     """It goes by its release's name, credit and extras, and keeps each scene's split."""
+
+    mixed_sizes = True
 
     def __init__(self, dataset: Dataset, releases: Mapping[str, type[Release]]) -> None:
         self.dataset, manifest = dataset, dataset.manifest
@@ -165,7 +168,7 @@ def _details(scene: StoredScene, index: Index, fields: Collection[str]) -> Scene
         lacks,
         bound,
         notes,
-        info.original_size,
+        None,
         info.metric,
         info.synthetic,
         info.ordered,
@@ -210,16 +213,18 @@ class _SceneMembers:
                     continue
                 with naming_sample(self._scene.key(number)):
                     if place.position == 0:
-                        runs[name] = self._run(name, place, length, keep_video)
+                        runs[name] = self._run(name, place, number, length, keep_video)
                     shared[name] = next(runs[name])
             # Read-only, so that the converter does not copy the decoded frames.
             yield partial(self._frame, number, spans, MappingProxyType(shared))
 
-    def _run(self, name: str, place: Place, length: int, keep_video: bool) -> Iterator[Any]:
+    def _run(
+        self, name: str, place: Place, number: int, length: int, keep_video: bool
+    ) -> Iterator[Any]:
         (data,) = self._dataset.read([place.span])
         codec = self._decoders[name].codec
         if keep_video and isinstance(codec, Video):
-            run = Run(bytes(data), length, self._scene.info.size)
+            run = Run(bytes(data), length, self._sizes(number).picture)
             return (KeptPicture(run, position) for position in range(length))
         return iter(codec.decode(data, dict.fromkeys(range(length))))
 
@@ -235,7 +240,13 @@ class _SceneMembers:
                 arrays[name] = StoredArray(array, self._columns[name], data)
         picture = shared["rgb"] if "rgb" in shared else bytes(members["rgb"])
         camera = _camera(self._index, self._scene.first_row + number)
-        return Frame(picture, camera, arrays, bytes(members["camera"]), self._scene.info.size, key)
+        size, original, _ = self._sizes(number)
+        return Frame(picture, camera, arrays, bytes(members["camera"]), size, key, original)
+
+    def _sizes(self, number: int) -> FrameSizes:
+        """Not through the dataset, which would keep every index."""
+        table = self._index.sizes.get(self._scene.info.name)
+        return unpack_sizes(table, [number])[0] if table else shared_sizes(self._scene.info)
 
     def _fetch(self, spans: dict[str, Span]) -> dict[str, memoryview]:
         reads: list[list[Span]] = []
