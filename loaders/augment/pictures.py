@@ -80,9 +80,13 @@ def to_unit_float(rgb: Tensor, *, copy: bool = False) -> Tensor:
 
 def divide_levels(levels: Tensor, out: Tensor) -> Tensor:
     """From uint8 to the float32 `out`."""
-    if runs_on_cpu(levels.device):  # where a division of bytes would make a hidden copy
+    if not runs_on_cpu(levels.device):
+        return torch.div(levels, 255, out=out)
+    # On the CPU, torch's division of bytes would make a hidden copy.
+    if levels.stride()[1:] != out.stride()[1:]:
         return out.copy_(levels).div_(255)
-    return torch.div(levels, 255, out=out)
+    np.divide(levels.numpy(), np.float32(255), out=out.numpy())  # in one pass over `out`
+    return out
 
 
 def _for_sampling(rgb: Tensor) -> Tensor:
