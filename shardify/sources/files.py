@@ -25,6 +25,8 @@ from shardify.storage.ranges import RangeReader
 T = TypeVar("T")
 
 CHUNK = 2**22
+SPOOLED_AT_ONCE = 2**18
+"""So much stays in the CPU's cache between unpacking and writing."""
 MAX_ZSTD_WINDOW = 2**31
 
 
@@ -103,7 +105,6 @@ def archive_entries(
 ) -> dict[str, Entry]:
     """Unpack the members to `keep` into one scratch file, which lives as long as `resources`."""
     spool = resources.enter_context(workspace.scratch_file())
-    buffer = memoryview(bytearray(CHUNK))
     entries: dict[str, Entry] = {}
     for (name, _, size, is_plain), data in archive_members(store, file, workspace):
         if not keep(name):
@@ -116,9 +117,9 @@ def archive_entries(
         if size > max_bytes:
             raise BadSceneError(f"{place} claims {size:,} bytes; the limit is {max_bytes:,}")
         with _unpacking(file):
-            for done in range(0, size, CHUNK):
-                piece = buffer[: min(CHUNK, size - done)]
-                if data.readinto(piece) != len(piece):
+            for done in range(0, size, SPOOLED_AT_ONCE):
+                wanted = min(SPOOLED_AT_ONCE, size - done)
+                if len(piece := data.read(wanted)) != wanted:
                     raise EOFError(f"it ends inside {name}")
                 workspace.spool(piece, spool)
     return entries
@@ -173,7 +174,7 @@ class _Forward:
     """A decompressed stream that seeks by reading on, and that notices an early end."""
 
     def __init__(self, stream: Any) -> None:
-        self.read, self.readinto, self.tell = stream.read, stream.readinto, stream.tell
+        self.read, self.tell = stream.read, stream.tell
         self._stream = stream
 
     def seek(self, position: int) -> None:
