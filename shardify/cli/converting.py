@@ -59,6 +59,10 @@ def convert(
     max_side: Annotated[
         int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
     ] = None,
+    ordered: Annotated[
+        bool, Option("--ordered", help="A capture's pictures are a video, in their names' order.")
+    ] = False,
+    metric: Annotated[bool, Option("--metric", help="A capture's poses are in metres.")] = False,
     covisibility: Annotated[
         bool, Option("--covisibility", help="Store which frames see the same things.")
     ] = False,

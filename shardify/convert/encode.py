@@ -81,7 +81,7 @@ class Encoder:
         version: int = FORMAT_VERSION,
     ) -> None:
         """Of a frame's arrays, those of `fields` are stored."""
-        self.source, self._encoding = source, encoding
+        self.source, self.encoding = source, encoding
         self._is_version1 = version == 1
         self._declared = declare_columns(source, encoding.arrays)
         self.columns = {c.name: c for c in columns_of(fields, self._declared.values())}
@@ -102,7 +102,7 @@ class Encoder:
         arrays = self._checked_arrays(frame, original)
         record = _record(frame, camera)
 
-        size = reduced_size(original, self._encoding.max_side)
+        size = reduced_size(original, self.encoding.max_side)
         if size != original:
             if arrays.keys() & TRACK_COLUMNS:
                 raise SettingError("--max-side cannot be used with tracks. Leave one of them out.")
@@ -112,7 +112,7 @@ class Encoder:
                 camera[name] = scale_intrinsics(camera[name], scale)
 
         if not isinstance(picture, KeptPicture):
-            picture = as_jpeg(picture, original, size, self._encoding.jpeg) or picture
+            picture = as_jpeg(picture, original, size, self.encoding.jpeg) or picture
         cells, field_sizes = {}, {}
         for name, array in {"rgb": picture, "camera": record, **arrays}.items():
             if isinstance(array, KeptPicture):
@@ -152,7 +152,7 @@ class Encoder:
             if not picture.startswith(PNG_SIGNATURE):
                 raise ValueError("it is not a PNG or a JPEG; give other pictures as their pixels")
             width, height = check_png(picture)[:2]
-            if self._encoding.png == "fast":
+            if self.encoding.png == "fast":
                 picture = decode_png(picture)
         else:
             if (mode := getattr(picture, "mode", "RGB")) != "RGB" and isinstance(mode, str):
@@ -230,7 +230,7 @@ class Encoder:
     def _cell(self, name: str, array: Array) -> Cell:
         codec = self.codecs[name]
         kind = codec.kind
-        if kind.name == "normal" and self._encoding.normals == "float16":
+        if kind.name == "normal" and self.encoding.normals == "float16":
             array = array.astype(np.float16)
         dtype = array.dtype.newbyteorder("<").str
         column = replace(self.columns[name], dtype=dtype, shape=kind.item_shape(array))

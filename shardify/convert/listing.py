@@ -29,6 +29,7 @@ def chosen_scenes(source: Source, options: Options) -> list[Scene]:
         selection.selects,
         selection.may_select,
         options.covisibility,
+        options.ordered,
     )
     listed = _listed(source, request)
     scenes = [

@@ -38,6 +38,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_side: Positive | None = None
     video: Literal["png", "keep"] = "png"
     covisibility: bool = False
+    ordered: bool = False
+    metric: bool = False
     split: str | tuple[float, ...] | None = None
     split_seed: int = 42
     only_split: str | None = None
@@ -60,6 +62,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             self.jpeg,
             self.video,
             self.covisibility,
+            self.ordered,
+            self.metric,
         )
 
     @property

@@ -21,7 +21,7 @@ from shardify.format.fields import TRACK_COLUMNS, field_of, sample_key
 from shardify.format.index import SceneSizes
 from shardify.format.manifest import SceneInfo
 from shardify.format.notes import SceneNotes
-from shardify.sources import BadSceneError, Scene, Source
+from shardify.sources import BadSceneError, Scene
 from shardify.sources.base import LazyFrame, SceneDetails, reading
 from shardify.sources.blame import blame
 from shardify.sources.workspace import Workspace
@@ -56,7 +56,7 @@ class SceneReader:
                 with reading(f"frame {tally.frames}"):
                     tally.add(sample)
                 take(key, sample)
-        return tally.summary(scene, self._encoder.source, self._fields)
+        return tally.summary(scene, self._encoder, self._fields)
 
     def _samples(self, scene: Scene, tally: "_Tally") -> Generator[Sample, None, None]:
         pending: deque[Future[Sample]] = deque()
@@ -114,15 +114,16 @@ class _Tally:
         self._frames_with.update(sample.cells.keys())
         self.frames += 1
 
-    def summary(self, scene: Scene, source: Source, wanted: Collection[str]) -> ConvertedScene:
+    def summary(self, scene: Scene, encoder: Encoder, wanted: Collection[str]) -> ConvertedScene:
         if not self.frames:
             raise BadSceneError("it has no frames")
         columns = {
             name: replace(column, gaps=self._frames_with[name] < self.frames)
             for name, column in self._columns.items()
         }
-        details = self.details
+        details, source, told = self.details, encoder.source, encoder.encoding
         ordered = bool(source.ordered if details.ordered is None else details.ordered)
+        ordered |= told.ordered
         self._check_sizes(columns, may_differ=source.mixed_sizes or not ordered)
         largest, smallest, sizes = self._sizes.summary(details.original_size)
         found = {field_of(name) for name in columns}
@@ -140,7 +141,7 @@ class _Tally:
             bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
             field_sizes=dict(largest.smaller_maps),
             split_id=scene.split_id,
-            metric=bool(source.metric if details.metric is None else details.metric),
+            metric=told.metric or bool(source.metric if details.metric is None else details.metric),
             synthetic=bool(source.synthetic if details.synthetic is None else details.synthetic),
             ordered=ordered,
             covisibility=details.neighbours is not None,

@@ -36,6 +36,9 @@ class Encoding(msgspec.Struct, frozen=True):
     jpeg: int | None = None
     video: Literal["png", "keep"] = "png"
     covisibility: bool = False
+    ordered: bool = False
+    metric: bool = False
+    """The user's word for these two, where the source cannot tell."""
 
 
 class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -171,6 +171,8 @@ class Request:
     """Whether it could match a name that starts with any of the given prefixes."""
     covisibility: bool = False
     """Whether a scene's `neighbours` are wanted, if its files tell them."""
+    ordered: bool = False
+    """Whether the user says that photographs are the frames of videos."""
 
 
 class Source(ABC):

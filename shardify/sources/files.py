@@ -52,9 +52,17 @@ def read_json(entry: Entry, kind: type[T]) -> T:
     """Bare `NaN`, which Python writes, is accepted."""
     with reading(entry.place):
         try:
-            return msgspec.convert(json.loads(entry.read()), kind)
-        except msgspec.ValidationError as error:
-            raise ValueError(error) from None
+            return typed(json.loads(entry.read()), kind)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+
+def typed(value: object, kind: type[T], *, strict: bool = True) -> T:
+    """JSON values as `kind`. Unless `strict`, numbers may be in quotes."""
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None
 
 
 def read_csv(entry: Entry, columns: Iterable[str]) -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from shardify.common.arrays import Floats
 
-OPENGL_AXES = "right-up-backward"
+OUR_AXES, OPENGL_AXES = "right-down-forward", "right-up-backward"
 QUATERNION_TOLERANCE = 0.01
 _OUR_DIRECTIONS = (("right", "left"), ("down", "up"), ("forward", "backward"))
 

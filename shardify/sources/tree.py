@@ -4,7 +4,7 @@ import posixpath
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from shardify.sources.base import UNLISTED, BadSceneError, Scene
@@ -110,7 +110,7 @@ class Tree:
 
     def _opened(self, file: FileInfo, slot: str, workspace: Workspace | None) -> dict[str, Entry]:
         if workspace is None:
-            return zip_entries(self.store, file)
+            return _recently_opened(self.store, file)
         return workspace.shared(slot, file.path, lambda _: zip_entries(self.store, file))
 
     def unlisted_scenes(self) -> Iterator[Scene]:
@@ -147,6 +147,12 @@ def note_missing(workspace: Workspace, what: str, paths: Iterable[str]) -> None:
         workspace.note_gap(f"Listed {what} that are missing", path)
 
 
+@lru_cache(maxsize=ZIPS_PEEKED)
+def _recently_opened(store: Store, file: FileInfo) -> dict[str, Entry]:
+    """Detection peeks once for each format, and a listing reads a label for each scene."""
+    return zip_entries(store, file)
+
+
 def _is_zip(file: FileInfo) -> bool:
     return file.path.lower().endswith(".zip")
 
@@ -157,7 +163,7 @@ def _folder_of(file: FileInfo) -> str:
 
 def _members(store: Store, file: FileInfo) -> dict[str, _Location] | BadSceneError:
     try:
-        names = list(zip_entries(store, file))
+        names = list(_recently_opened(store, file))
     except BadSceneError as error:
         return error
     folder = _folder_of(file)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import BinaryIO
 
+from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError
 from shardify.sources.files import Entry, add_member, member_name
 from shardify.sources.workspace import open_file
@@ -53,6 +54,11 @@ def zip_entries(store: Store, file: FileInfo) -> dict[str, Entry]:
 
 
 def _check_readable(member: zipfile.ZipInfo, place: str) -> None:
+    if member.file_size > MAX_MEMBER_BYTES:  # it is unpacked in memory
+        raise BadSceneError(
+            f"{place} has {member.file_size:,} bytes, and the limit in a zip is "
+            f"{MAX_MEMBER_BYTES:,}; extract the zip"
+        )
     if member.flag_bits & ENCRYPTED or member.compress_type not in METHODS:
         raise BadSceneError(
             f"{place} is encrypted, or compressed by another method than deflate; "

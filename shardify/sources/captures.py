@@ -1,0 +1,259 @@
+"""What the formats of captures share: from files that list photos, to scenes."""
+
+import logging
+import posixpath
+import re
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import ClassVar, NamedTuple
+
+from shardify.common.arrays import Size
+from shardify.sources.base import (
+    BadSceneError,
+    LazyFrame,
+    Release,
+    Request,
+    Scene,
+    SceneDetails,
+    reading,
+)
+from shardify.sources.photos import Photo, fields_of, lazy_frame
+from shardify.sources.tree import Tree, each, note_missing
+from shardify.sources.workspace import Workspace
+from shardify.storage import FileInfo, Store
+
+log = logging.getLogger("shardify")
+
+LABELS_PEEKED = 3
+_STAGE = r"colmap|dense\d*(/\d+)?|(un)?distorted|dslr|iphone|nerfstudio|gaussian_splat"
+_STAGES = re.compile(rf"(/({_STAGE}))+$")
+"""The folders in which tools keep further versions of one capture."""
+_PART = re.compile(
+    rf"{_STAGE}|\w*(image|img|rgb|mask|depth|sparse)\w*|input|color|stereo|train|val|test"
+)
+_CAMERA_OR_NUMBER = re.compile(r"(cam(?:era)?[-_]?\d{1,2})(?!\d)|\d+", re.IGNORECASE)
+
+
+class Found(NamedTuple):
+    """A capture, as the paths alone show it."""
+
+    label: str
+    """The file that lists its photos."""
+    home: str
+    """Its folder."""
+    name: str
+    """Empty for the root."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    photos: Sequence[Photo]
+    labels: Sequence[str]
+    """The paths of the files that describe them."""
+    details: Callable[[Sequence[Photo], bool], SceneDetails]
+    """Of a scene of these photos, with or without its neighbours."""
+    size: Size | None = None
+    """About that of its pictures."""
+    place: str | None = None
+    """If it shares one with captures in other folders."""
+
+
+class _Reading(NamedTuple):
+    """What a scene's frames depend on, of a `Request`."""
+
+    fields: tuple[str, ...]
+    ordered: bool
+    covisibility: bool
+
+
+class NoPicturesError(BadSceneError):
+    """Ordinary for the stages that a tool leaves behind."""
+
+
+class Captures(Release):
+    """A format in which a file lists photographs with their cameras. A tree may hold many."""
+
+    rank = 1
+    metric = ordered = False
+    mixed_sizes = True  # undistorting crops each picture in its own way
+    signature: ClassVar[bytes | None] = None
+    """What only this format's label would hold, if its name is not enough."""
+    gives_way_to: ClassVar[tuple[type["Captures"], ...]] = ()
+    """In detection: the formats that are made from this one, and say more."""
+
+    @classmethod
+    @abstractmethod
+    def find(cls, tree: Tree) -> list[Found]: ...
+
+    @classmethod
+    @abstractmethod
+    def read(cls, tree: Tree, found: Found, workspace: Workspace | None) -> Capture:
+        """For the listing, and later from only the files that it named then. Reads no picture."""
+
+    @classmethod
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
+        tree = Tree.peeked(store, files)
+        taken = {_place(found) for other in cls.gives_way_to for found in other.find(tree)}
+        labels = [found.label for found in cls.find(tree) if _place(found) not in taken]
+        return next((label for label in labels[:LABELS_PEEKED] if cls._signed(tree, label)), None)
+
+    @classmethod
+    def _signed(cls, tree: Tree, label: str) -> bool:
+        try:
+            # Without the zeros of UTF-16, which Windows PowerShell writes.
+            return not cls.signature or cls.signature in tree.entry(label).read().replace(
+                b"\0", b""
+            )
+        except BadSceneError:  # converting it will name the cause
+            return True
+
+    def scenes(self, request: Request) -> Iterator[Scene]:
+        tree = Tree.listed(self.store, self.files, partial(_may_matter, request))
+        chosen = [found for found in self.find(tree) if _may_be_selected(tree, found, request)]
+        listed = list(each(self.store, partial(self._scenes_of, tree, request), chosen))
+        outcomes = list(zip(chosen, listed, strict=True))
+        sound = {_place(found) for found, outcome in outcomes if isinstance(outcome, list)}
+        left_out = []
+        for found, outcome in outcomes:
+            if isinstance(outcome, list):
+                yield from outcome
+            elif isinstance(outcome, NoPicturesError) and _place(found) in sound:
+                left_out.append(found.label)
+            else:
+                yield Scene.bad(
+                    tree.name_of(found.name),
+                    outcome,
+                    fields=("rgb",),
+                    split=None if _place(found) else "train",
+                    split_id=tree.name_of(_place(found)),
+                    files=tree.part(tree.below(found.home)).stored_files(),
+                )
+        yield from tree.unlisted_scenes()
+        if left_out:
+            message = "Other versions of a capture left out, for lack of pictures: %d, such as %s."
+            log.warning(message, len(left_out), left_out[0])
+
+    def _scenes_of(self, tree: Tree, request: Request, found: Found) -> list[Scene] | BadSceneError:
+        try:
+            with reading(found.label):
+                capture = self.read(tree, found, None)
+            groups = _groups(tree, found, capture, request.ordered)
+        except BadSceneError as error:
+            return error.with_traceback(None)
+        asked = _Reading(request.fields, request.ordered, request.covisibility)
+        part = tree.part([*capture.labels, *_paths(capture.photos, asked)])
+        name, place = tree.name_of(found.name), capture.place or _place(found)
+        scenes = []
+        for suffix, photos in groups.items():
+            maps = {role for p in photos for role, path in p.maps.items() if path in part}
+            fields = {"rgb", "camera", *fields_of(maps), *(key for p in photos for key in p.values)}
+            # A held-out view may neither be trained on, nor stand for a place that was never seen.
+            held_out = photos[0].held_out and f"{photos[0].held_out}_views"
+            scene = Scene(
+                name + suffix,
+                partial(_frames, type(self), part, found, suffix, asked),
+                fields=tuple(field for field in request.fields if field in fields),
+                split=held_out or (None if place else "train"),
+                split_id=tree.name_of(place),
+                expected_frames=len(photos),
+                expected_size=capture.size,
+                files=part.part([*capture.labels, *_paths(photos, asked)]).stored_files(),
+                alias=name,
+            )
+            scenes.append(scene)
+        return scenes
+
+
+def in_natural_order(text: str) -> list[str | int]:
+    """A key by which `frame_2` comes before `frame_10`."""
+    parts = re.split(r"([0-9]{1,99})", text)
+    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)]
+
+
+def smaller_copies(tree: Tree, folder: str) -> Iterator[tuple[str, int]]:
+    """`images_2`, `images_4` and so on beside `images`, the largest first, with their factors."""
+    names = ((f"{folder}_{factor}", factor) for factor in range(2, 33))
+    return ((name, factor) for name, factor in names if tree.below(name))
+
+
+def _place(found: Found) -> str:
+    return _STAGES.sub("", f"/{found.home}")[1:]
+
+
+def _may_be_selected(tree: Tree, found: Found, request: Request) -> bool:
+    name, place = tree.name_of(found.name), tree.name_of(_place(found))
+    return request.selects(name, place) or request.may_select(f"{name}/")
+
+
+def _may_matter(request: Request, zipped_folder: str) -> bool:
+    """Whether a zip could hold a chosen capture, or a part of one."""
+    path = PurePosixPath(zipped_folder)
+    return (
+        request.may_select(f"{path}/")
+        or request.selects(str(path), *map(str, path.parents[:-1]))
+        or bool(_PART.fullmatch(path.name))
+    )
+
+
+def _paths(photos: Iterable[Photo], asked: _Reading) -> Iterator[str]:
+    for photo in photos:
+        yield photo.path
+        yield from photo.wanted_maps(asked.fields).values()
+
+
+def _groups(tree: Tree, found: Found, capture: Capture, ordered: bool) -> dict[str, list[Photo]]:
+    """Each scene's photos in order, by what follows the capture's name in the scene's."""
+    present = [photo for photo in capture.photos if photo.path in tree]
+    if not capture.photos:
+        raise NoPicturesError(f"{found.label} lists no pictures")
+    if not present:
+        raise NoPicturesError(
+            f"none of the {len(capture.photos):,} pictures that {found.label} lists is there, such "
+            f"as {min(photo.path for photo in capture.photos)}. Give a folder that holds both"
+        )
+    by_split = defaultdict(list)
+    for photo in sorted(present, key=lambda photo: (in_natural_order(photo.path), photo.path)):
+        by_split[f"/{photo.held_out}" if photo.held_out else ""].append(photo)
+    return {
+        split + camera: photos
+        for split, together in by_split.items()
+        for camera, photos in (_by_camera(together) if ordered else {"": together}).items()
+    }
+
+
+def _by_camera(photos: Sequence[Photo]) -> dict[str, list[Photo]]:
+    """A rig's cameras are videos of their own. They differ in their folders, or in their words."""
+    shared = posixpath.commonpath([posixpath.dirname(photo.path) for photo in photos])
+    cameras = defaultdict(list)
+    for photo in photos:
+        path = PurePosixPath(photo.path).relative_to(shared)
+        words = _CAMERA_OR_NUMBER.sub(lambda match: match[1] or "", path.stem)
+        key = "_".join(re.findall(r"[^\W_]+", f"{path.parent}/{words}"))
+        cameras[f"/{key or 'frames'}"].append(photo)
+    return cameras if len(cameras) > 1 else {"": list(photos)}
+
+
+def _frames(
+    release: type[Captures],
+    tree: Tree,
+    found: Found,
+    suffix: str,
+    asked: _Reading,
+    workspace: Workspace,
+) -> Iterator[LazyFrame | SceneDetails]:
+    with reading(found.label):
+        capture = release.read(tree, found, workspace)
+    if not (photos := _groups(tree, found, capture, asked.ordered).get(suffix)):
+        raise BadSceneError(f"{found.label} has changed since it was listed")
+    note_missing(workspace, "images", (p.path for p in capture.photos if p.path not in tree))
+    note_missing(
+        workspace, "depth maps or masks", (p for p in _paths(photos, asked) if p not in tree)
+    )
+    yield capture.details(photos, asked.covisibility)
+    entries = tree.entries(workspace)
+    for photo in photos:
+        yield lazy_frame(photo, photo.path.removeprefix(f"{found.home}/"), entries, asked.fields)

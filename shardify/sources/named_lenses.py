@@ -1,0 +1,39 @@
+"""Cameras from COLMAP's names for models and their parameters, which other formats borrow."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardify.common.arrays import Floats
+from shardify.lenses import LENSES
+from shardify.sources.base import Camera, intrinsics
+
+MODELS_OF_LENS = {
+    "opencv": "SIMPLE_PINHOLE PINHOLE SIMPLE_RADIAL RADIAL OPENCV FULL_OPENCV",
+    "fisheye": "OPENCV_FISHEYE SIMPLE_RADIAL_FISHEYE RADIAL_FISHEYE SIMPLE_FISHEYE FISHEYE "
+    "THIN_PRISM_FISHEYE RAD_TAN_THIN_PRISM_FISHEYE",  # these two, if their other terms are 0
+    "division": "SIMPLE_DIVISION DIVISION",
+    "eucm": "EUCM",
+}
+_LENS_OF_MODEL = {m: lens for lens, models in MODELS_OF_LENS.items() for m in models.split()}
+_REMEDY = "Undistort the pictures first, as `colmap image_undistorter` does"
+
+
+class NamedLens:
+    """A ValueError names a model, or a term, that none of our lenses has."""
+
+    def __init__(self, model: str, terms: Mapping[str, float]) -> None:
+        """`terms` are its distortion's parameters. Those that are not given are 0."""
+        if model not in _LENS_OF_MODEL:
+            raise ValueError(f"the camera model {model} is not supported. {_REMEDY}")
+        self.lens = _LENS_OF_MODEL[model]
+        names = LENSES.find(self.lens).parameter_names()
+        if extra := [name for name, value in terms.items() if value and name not in names]:
+            raise ValueError(
+                f"the camera model {model} is not supported with {', '.join(extra)}. {_REMEDY}"
+            )
+        coefficients = [terms.get(name, 0.0) for name in names]
+        self.distortion = np.array(coefficients if any(coefficients[4:]) else coefficients[:4])
+
+    def camera(self, fx: float, fy: float, cx: float, cy: float, pose: Floats | None) -> Camera:
+        return Camera(intrinsics(fx, fy, cx, cy), self.distortion, pose, lens=self.lens)

@@ -1,0 +1,60 @@
+"""A scene's neighbours from what its files say of overlap: a matrix, or shared points."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from shardify.common.arrays import Array, Ints
+from shardify.geometry.neighbours import MAX_NEIGHBOURS, best_and_spread, neighbour_table
+
+LEAST_SHARED_POINTS = 0.05
+POINTS_FOLLOWED = 256
+LONGEST_TRACK = 256
+"""With these two, a frame costs no more in a larger scene."""
+
+
+def neighbours_by_matrix(matrix: Array, rows: Ints, above: float) -> Array:
+    """`matrix[i, j]` is the share of i that j sees. Frame n has the row and column `rows[n]`."""
+    frames = np.arange(len(rows))
+    with np.errstate(all="ignore"):  # a frame that has no depth sees nothing, even of itself
+        scores = ((matrix[i, rows] + matrix[rows, i]) / 2 / matrix[i, i] for i in rows)
+        return _table(((frames, np.where(np.isfinite(s), s, 0)) for s in scores), above)
+
+
+def neighbours_by_points(seen: Sequence[Ints]) -> Array:
+    """`seen` are the ids of each frame's points. A pair scores the share that the other sees."""
+    own_ids = [np.unique(ids) for ids in seen]
+    ids = np.concatenate(own_ids)
+    order = np.argsort(ids, kind="stable")
+    ids = ids[order]
+    viewers = np.repeat(np.arange(len(seen), dtype=np.int32), list(map(len, own_ids)))[order]
+
+    def shares(own: Ints) -> tuple[Ints, Array]:
+        count = min(len(own), POINTS_FOLLOWED)
+        followed = own[np.arange(count) * len(own) // max(count, 1)]
+        starts = ids.searchsorted(followed)
+        lengths = ids.searchsorted(followed, "right") - starts
+        # Of a long track, every nth viewer stands for n, from a start that differs by point.
+        steps = -(-lengths // LONGEST_TRACK)
+        offsets = np.arange(count) % steps
+        taken = -(-(lengths - offsets) // steps)
+        within = np.arange(taken.sum()) - np.repeat(taken.cumsum() - taken, taken)
+        weights = np.repeat(steps, taken)
+        others, places = np.unique(
+            viewers[np.repeat(starts + offsets, taken) + within * weights], return_inverse=True
+        )
+        return others, np.bincount(places, weights) / max(count, 1)
+
+    return _table(map(shares, own_ids), LEAST_SHARED_POINTS)
+
+
+def _table(scored: Iterable[tuple[Ints, Array]], above: float) -> Array:
+    """From each frame's (others, scores), of which only as many are held as a table can take."""
+    rows = []
+    for frame, (others, scores) in enumerate(scored):
+        overlapping = np.flatnonzero((scores > above) & (others != frame))
+        ranked = overlapping[np.argsort(-scores[overlapping], kind="stable")]
+        kept = ranked[best_and_spread(len(ranked), MAX_NEIGHBOURS)]
+        rows.append((np.full(len(kept), frame), others[kept], scores[kept]))
+    first, second, scores = map(np.concatenate, zip(*rows, strict=True))
+    return neighbour_table(len(rows), first, second, scores, above)

@@ -1,0 +1,137 @@
+"""One listed picture of a capture, with its maps, and the frame that is made of them."""
+
+import io
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardify.common.arrays import Array, Size
+from shardify.sources.base import Camera, Frame, LazyFrame, reading, scale_intrinsics
+from shardify.sources.files import Entry
+from shardify.sources.pictures import fitted, nearest, read_depth, read_mask, read_picture
+
+T = TypeVar("T")
+
+LEAST_RESIZING = 1.25
+"""A picture that is nearer to its camera's size has more likely been undistorted or cropped."""
+LEAST_CONFIDENCE = 0.25
+FIELDS_OF_MAP = {
+    "depth": {"depth"},
+    "confidence": {"depth"},  # depth is kept where it is above LEAST_CONFIDENCE
+    "sky": {"depth"},  # not black where depth is infinite
+    "unambiguous": {"depth", "ambiguous"},  # black where depth is not to be had
+    "mask": {"ignore"},  # black where the picture is not to be used
+}
+"""The maps that a photo may have, each with the fields that need it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    path: str
+    camera: Callable[[Size], Camera]
+    """For the (H, W) that the picture turns out to have."""
+    number: int
+    """Its place in the capture's own list."""
+    maps: Mapping[str, str] = field(default_factory=dict)
+    """Paths, by the keys of `FIELDS_OF_MAP`."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """By field."""
+    held_out: str | None = None
+    """`val` or `test`, if the capture keeps this view from training."""
+    read_depth: Callable[[bytes], Array] = read_depth
+
+    def wanted_maps(self, fields: Collection[str]) -> dict[str, str]:
+        maps = self.maps.items()
+        return {name: path for name, path in maps if not FIELDS_OF_MAP[name].isdisjoint(fields)}
+
+
+def fields_of(maps: Collection[str]) -> set[str]:
+    """Those that a frame with these maps has."""
+    sources = {"depth": "depth", "ambiguous": "unambiguous", "ignore": "mask"}
+    return {name for name, source in sources.items() if source in maps}
+
+
+def resized_camera(camera: Camera, meant_for: Size, size: Size) -> Camera:
+    """For a picture that may be a smaller or a larger copy."""
+    if size == meant_for:
+        return camera
+    if not _is_copy(size, meant_for):
+        cause = (
+            "the picture has been turned, perhaps by its EXIF tag"
+            if size == meant_for[::-1]
+            else "one of them has been undistorted or cropped"
+        )
+        raise ValueError(
+            f"it has {size[1]} x {size[0]} pixels, but its camera is for {meant_for[1]} x "
+            f"{meant_for[0]}; {cause}. Use the pictures that the cameras were made from"
+        )
+    scale = np.divide(size, meant_for)[::-1]
+    return replace(camera, K=scale_intrinsics(np.asarray(camera.K), scale))
+
+
+def _is_copy(size: Size, other: Size) -> bool:
+    """Whether one is the other resized, with its sides rounded either way."""
+    (height, width), (full_height, full_width) = sorted([size, other])
+    is_alike = abs(height * full_width - width * full_height) < full_height + full_width
+    return is_alike and full_width >= LEAST_RESIZING * width
+
+
+def lazy_frame(
+    photo: Photo, name: str, entries: Mapping[str, Entry], fields: Collection[str]
+) -> LazyFrame:
+    """`name` goes into the frame's record. Maps that are not among the `entries` are left out."""
+    paths = {"rgb": photo.path, **photo.wanted_maps(fields)}
+    files = {role: _in_order(entries[path]) for role, path in paths.items() if path in entries}
+    return partial(_frame, photo, name, files)
+
+
+def _in_order(entry: Entry) -> Entry:
+    """A zip is fetched fastest from front to back. Loose files are left to the workers."""
+    return entry if entry.file else replace(entry, open=partial(io.BytesIO, entry.read()))
+
+
+def _frame(photo: Photo, name: str, files: Mapping[str, Entry]) -> Frame:
+    def read(role: str, decode: Callable[[bytes], T]) -> T:
+        with reading(files[role].place):
+            return decode(files[role].read())
+
+    rgb, size, ignore = read("rgb", read_picture)
+    with reading(files["rgb"].place):
+        camera = photo.camera(size)
+    arrays = dict(photo.values)
+    if "mask" in files:
+        masked = read("mask", partial(_masked, size))
+        ignore = masked if ignore is None else masked | ignore
+    unambiguous = read("unambiguous", read_mask) if "unambiguous" in files else None
+    if unambiguous is not None:
+        arrays["ambiguous"] = fitted(~unambiguous, size)
+    if "depth" in files:
+        depth = fitted(read("depth", photo.read_depth), size)
+        shape = len(depth), depth.shape[1]
+        known = np.isfinite(depth) & (depth > 0)  # no such format means sky by infinity
+        if "confidence" in files:
+            known &= nearest(read("confidence", read_depth), shape) > LEAST_CONFIDENCE
+        if unambiguous is not None:
+            known &= nearest(unambiguous, shape)
+        arrays["depth"] = np.where(known, depth, 0)
+        if "sky" in files:
+            sky = nearest(read("sky", read_mask), shape)
+            arrays["depth"] = np.where(sky, np.float16("inf"), arrays["depth"])
+    record = {key: value for key, value in vars(camera).items() if value is not None}
+    return Frame(
+        rgb, camera, arrays | {"ignore": ignore}, record | {"file": name}, origin=files["rgb"].place
+    )
+
+
+def _masked(size: Size, data: bytes) -> Array:
+    usable = read_mask(data)
+    height, width = usable.shape
+    if usable.shape != size and not _is_copy((height, width), size):
+        raise ValueError(
+            f"it has {width} x {height} pixels, and its picture {size[1]} x {size[0]}. Mend it, or "
+            "leave masks out with --fields"
+        )
+    return ~nearest(usable, size)
