@@ -167,7 +167,7 @@ def _check_present(wanted: tuple[str, ...], present: set[str]) -> None:
     if absent := [field for field in wanted if field not in present]:
         raise SourceError(
             f"--fields: none of the chosen scenes has {', '.join(absent)}. "
-            f"Download it, or choose from {', '.join(f for f in wanted if f in present)}."
+            "Leave that out, or give a SOURCE that has it."
         )
 
 
