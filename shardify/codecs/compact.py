@@ -22,7 +22,7 @@ from shardify.codecs.planes import (
 )
 from shardify.common.arrays import AnyArray, Array
 from shardify.common.limits import check_frame_size
-from shardify.kinds import Kind
+from shardify.kinds import Depth, Kind
 
 ZSTD_LEVEL = 1
 """On these planes it is smaller than level 3, and decodes faster."""
@@ -42,7 +42,7 @@ class Compact(TwoStepCodec):
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
         self._lossless = Npyz(kind)
-        self._form = _Depth(kind) if kind.name == "depth" else _Normals(kind)
+        self._form = _Depth(kind) if isinstance(kind, Depth) else _Normals(kind)
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
@@ -122,7 +122,7 @@ class _Depth:
     within = {"share_of_depth": depth_levels.MAX_ERROR}
     planes = 2
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Depth) -> None:
         self._kind = kind
 
     def quantise(self, depth: Array) -> _Quantised | None:

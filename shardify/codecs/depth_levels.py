@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from shardify.common.arrays import Array, Flags
-from shardify.kinds import Kind
+from shardify.kinds import Depth
 
 MAX_LEVELS = 2**16
 MAX_ERROR = 1.25e-4
@@ -17,7 +17,7 @@ COARSE_REPEATS = 4
 """Measured depth has few distinct values. If each comes this often, all of them are kept."""
 
 
-def quantise_depth(depth: Array, kind: Kind) -> tuple[Array, Array] | None:
+def quantise_depth(depth: Array, kind: Depth) -> tuple[Array, Array] | None:
     """The levels, in the map's own type, and the codes. None if no such levels exist."""
     values = np.unique(depth)
     lowest = levels = values
@@ -40,24 +40,19 @@ def _bin(values: Array) -> Array:
     return np.asarray(np.floor(np.log(values, dtype=np.float64) / _BIN_WIDTH))
 
 
-def _is_coarse(depth: Array, values: Array, kind: Kind) -> bool:
+def _is_coarse(depth: Array, values: Array, kind: Depth) -> bool:
     if depth.dtype.kind != "f" or depth.itemsize == 2:
         return True
     few = len(values) <= MAX_LEVELS
-    return few and COARSE_REPEATS * len(values) <= int(_is_known(depth, kind).sum())
+    return few and COARSE_REPEATS * len(values) <= int(kind.known_and_sky(depth)[0].sum())
 
 
-def _is_known(depth: Array, kind: Kind) -> Flags:
-    with np.errstate(all="ignore"):
-        kind.to_convention(depth, metres := np.empty(depth.shape, np.float32))
-    return metres > 0
-
-
-def _starts_level(values: Array, kind: Kind) -> Flags:
-    """Of sorted, distinct values. No level holds both depth and none."""
+def _starts_level(values: Array, kind: Depth) -> Flags:
+    """Of sorted, distinct values. No level holds more than one of depth, sky and unknown."""
     ordinary = np.isfinite(values) & (values > 0)
     # The greatest is how a renderer marks the sky, so it stays exact, like the marks for holes.
     ordinary[np.flatnonzero(ordinary)[-1:]] = False
-    bins, known = _bin(np.where(ordinary, values, 1)), _is_known(values[None], kind)[0]
-    alike = ordinary[1:] & ordinary[:-1] & (bins[1:] == bins[:-1]) & (known[1:] == known[:-1])
+    alike = ordinary[1:] & ordinary[:-1]
+    for trait in (_bin(np.where(ordinary, values, 1)), *kind.known_and_sky(values)):
+        alike &= trait[1:] == trait[:-1]
     return np.append(True, ~alike)

@@ -1,24 +1,26 @@
 """A column's members to arrays in our convention. Every reader decodes through here."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
 
-from shardify.codecs import Part, TwoStepCodec
+from shardify.codecs import CODECS, Part, TwoStepCodec
 from shardify.common.arrays import Array
 from shardify.format.columns import Column
 from shardify.format.dataset import StoredScene
 from shardify.format.sizes import FrameSizes
-from shardify.kinds import MapKind
+from shardify.kinds import Depth, MapKind
 
 
 class Decoder:
     """Faults in the data raise ValueError."""
 
-    def __init__(self, column: Column) -> None:
-        self.column, self.codec = column, column.make_codec()
-        self.kind = self.codec.kind
+    def __init__(self, column: Column, marks_sky: bool = False) -> None:
+        self.column, self.kind = column, column.make_kind()
+        if marks_sky and isinstance(self.kind, Depth):
+            self.kind = self.kind.marking_sky()
+        self.codec = CODECS.find(column.codec)(self.kind)
         self.is_map = isinstance(self.kind, MapKind)
         is_two_step = self.is_map and isinstance(self.codec, TwoStepCodec)
         self._two_step = cast(TwoStepCodec, self.codec) if is_two_step else None
@@ -66,8 +68,9 @@ class Decoder:
 class Decoders:
     """One decoder for each distinct column, made when first needed."""
 
-    def __init__(self, make: type[Decoder] = Decoder) -> None:
-        self._make = make
+    def __init__(self, make: type[Decoder] = Decoder, marking_sky: Collection[str] = ()) -> None:
+        """The columns named in `marking_sky` give the sky as -0.0."""
+        self._make, self._marking_sky = make, marking_sky
         self._made: dict[str, list[Decoder]] = {}
 
     def get(self, scene: StoredScene, name: str) -> Decoder:
@@ -78,5 +81,5 @@ class Decoders:
         for decoder in made:
             if decoder.column is column or decoder.column == column:
                 return decoder
-        made.append(decoder := self._make(column))
+        made.append(decoder := self._make(column, column.name in self._marking_sky))
         return decoder

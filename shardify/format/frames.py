@@ -34,8 +34,10 @@ class Frames:
     ) -> None:
         self.dataset = dataset
         self.schema, self._decoders = Schema(dataset.manifest.groups), Decoders(decoder)
+        self._sky_decoders = Decoders(decoder, marking_sky=["depth"])
         stored = self.schema.array_fields
-        self.fields = stored if fields is None else [one_of("fields", f, *stored) for f in fields]
+        known = stored + ["sky"] * ("depth" in stored)
+        self.fields = stored if fields is None else [one_of("fields", f, *known) for f in fields]
         """The maps and values that a frame is read with, if its scene has them."""
 
     @property
@@ -55,7 +57,7 @@ class Frames:
     def __getitem__(self, key: tuple[str, int]) -> dict[str, Any]:
         """`data[scene, number]`: its camera, values and maps, those as (H, W) or (H, W, C)."""
         scene, frame = self.find(key)
-        fields = [name for name in self.fields if name in scene.info.fields]
+        fields = [name for name in self.fields if read_from(name) in scene.info.fields]
         return self.labels(scene, frame, fields) | {
             name: self.read_field(scene, frame, name) for name in fields
         }
@@ -106,10 +108,11 @@ class Frames:
         index = self.dataset.index(scene.group)
         rows: Ints = np.array([scene.first_row + frame])
         labels = {"scene": scene.info.name, "frame": frame}
+        labels |= {"metric": scene.info.metric, "synthetic": scene.info.synthetic}
         labels |= {name: values[0] for name, values in read_cameras([(index, rows)]).items()}
         labels["image_from_original"] = image_from_original(self.dataset.sizes(scene, [frame]))[0]
         for name in fields:
-            if self.schema.columns[name].gaps:
+            if name != "sky" and self.schema.columns[name].gaps:
                 labels[presence_key(name)] = index.has(name, rows)[0]
         return labels
 
@@ -117,7 +120,15 @@ class Frames:
         self, scene: StoredScene, frame: int, name: str, member: memoryview | None = None
     ) -> Array:
         """`member` is its checked bytes, if they are at hand. Maps get the picture's size."""
-        decoder = self._decoders.get(scene, name)
+        if name == "sky":
+            depth = self._read(scene, frame, self._sky_decoders.get(scene, "depth"), member)
+            return np.asarray(np.signbit(depth))
+        return self._read(scene, frame, self._decoders.get(scene, name), member)
+
+    def _read(
+        self, scene: StoredScene, frame: int, decoder: Decoder, member: memoryview | None
+    ) -> Array:
+        name = decoder.column.name
         (sizes,) = self.dataset.sizes(scene, [frame])
         out = self._empty(decoder.shape(sizes), self.schema.dtype(name))
         with naming_sample(scene.key(frame)):
@@ -142,6 +153,11 @@ class Frames:
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
+
+
+def read_from(field: str) -> str:
+    """The stored field that holds it."""
+    return "depth" if field == "sky" else field
 
 
 def open_frames(location: Location, fields: str | Sequence[str] | None = None) -> Frames:

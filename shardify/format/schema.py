@@ -1,18 +1,19 @@
 """The columns of many groups, perhaps of several datasets, as a reader of them all sees them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardify.common.arrays import Array, Ints
 from shardify.common.errors import SettingError
 from shardify.common.lazy import lazy
 from shardify.format.columns import Column
-from shardify.format.fields import TRACK_COLUMNS
+from shardify.format.fields import STANDARD_KINDS, TRACK_COLUMNS
 from shardify.format.index import Index
-from shardify.format.manifest import GroupInfo
-from shardify.kinds import Kind, MapKind
+from shardify.format.manifest import GroupInfo, SceneInfo
+from shardify.kinds import Depth, Kind, MapKind
 
 
 def presence_key(field: str) -> str:
@@ -21,12 +22,23 @@ def presence_key(field: str) -> str:
 
 
 class Schema:
-    def __init__(self, groups: Iterable[GroupInfo], only: Sequence[str] | None = None) -> None:
+    def __init__(self, groups: Iterable[GroupInfo], only: Sequence[str] | None = None, prefer: Mapping[str, Sequence[str]] | None = None) -> None:
+        """`prefer` names the columns that stand in for a field, where a scene has them."""
         self.columns: dict[str, Column] = {}
+        self._prefer = prefer or {}
+        self._sources: dict[tuple[str, ...], dict[str, str]] = {}
+        stands_for = {other: name for name, others in self._prefer.items() for other in others}
         for group in groups:
             for column in group.columns:
-                if only is None or column.name in only:
+                if column.name in stands_for:
+                    self._add(replace(column, name=stands_for[column.name]))
+                elif only is None or column.name in only:
                     self._add(column)
+        for name in only or ():
+            if name in STANDARD_KINDS and name not in self.columns:  # no scene has it
+                kind = STANDARD_KINDS[name]
+                shape = (3,) if kind == "normal" else ()
+                self.columns[name] = Column(name, f"{name}.npy", kind, "npy", shape=shape)
 
     def _add(self, column: Column) -> None:
         try:
@@ -52,19 +64,37 @@ class Schema:
     def value_fields(self) -> list[str]:
         return [name for name in self.array_fields if not isinstance(self.kinds[name], MapKind)]
 
+    @lazy
+    def depth_fields(self) -> list[str]:
+        """`depth` itself comes first."""
+        names = (name for name, kind in self.kinds.items() if isinstance(kind, Depth))
+        return sorted(names, key=lambda name: name != "depth")
+
+    def sources(self, scene: SceneInfo) -> dict[str, str]:
+        """For each of the maps and values that the scene has: the column that it is read from."""
+        if scene.fields not in self._sources:
+            self._sources[scene.fields] = {
+                name: column
+                for name in self.array_fields
+                for column in (name, *reversed(self._prefer.get(name, ())))  # the last one wins
+                if column in scene.fields
+            }
+        return self._sources[scene.fields]
+
     def map_kind(self, name: str) -> MapKind:
         return cast(MapKind, self.kinds[name])
 
     def dtype(self, name: str) -> np.dtype[Any]:
         return self.kinds[name].loaded_dtype(np.dtype(self.columns[name].dtype))
 
-    def read_values(self, name: str, rows_of: Sequence[tuple[Index, Ints]]) -> Array:
-        """One for each of the rows, from the indexes' copies."""
+    def read_values(self, name: str, rows_of: Sequence[tuple[Index, Ints]], column: str | None = None) -> Array:
+        """One for each of the rows, from the indexes' copies of `column`, by default its own."""
+        column = column or name
         pieces = []
         for index, rows in rows_of:
             values = np.empty((len(rows), *self.columns[name].shape), self.dtype(name))
-            if name in index.values:
-                values[...] = index.values[name][rows]
+            if column in index.values:
+                values[...] = index.values[column][rows]
             else:
                 self.kinds[name].blank(values)
             pieces.append(values)

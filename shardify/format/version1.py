@@ -13,6 +13,7 @@ from shardify.format.notes import SceneNotes, SceneObject
 
 _CODEC_OF_SUFFIX = {"png": "png", "npz": "npz", "npy": "npy", "npyz": "zstd"}
 _RENDERED_SOURCES = ("influx-synth", "syn4d")
+_SKY_FROM_M = {"influx-synth": 5e9, "syn4d": 655.0}
 
 
 class _Notes(msgspec.Struct, omit_defaults=True):
@@ -40,6 +41,7 @@ def translate_manifest(content: dict[str, Any]) -> dict[str, Any]:
             "units": {
                 "units_per_metre": conventions["depth_units_per_metre"],
                 "max_depth_m": conventions["max_depth_m"],
+                "sky_from_m": _SKY_FROM_M.get(content["source"]),
             },
         },
         "normal": {"dtype": "<f8", "shape": (3,), "units": {"axes": conventions["normal_axes"]}},

@@ -1,15 +1,15 @@
 """Depth along z. In our convention it is in metres, and 0 where there is none."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from types import ModuleType
 
 import numpy as np
 
-from shardify.common.arrays import AnyArray, Array, Pixels, Size, as_type, module_of
+from shardify.common.arrays import AnyArray, Array, Flags, Pixels, Size, as_type, module_of
 from shardify.common.errors import SettingError
 from shardify.kinds.base import Conventions, MapKind, require
-from shardify.kinds.mapping import PixelMapping
+from shardify.kinds.mapping import PixelMapping, Resizing
 from shardify.kinds.taps import Taps
 
 PLANE_TOLERANCE = 0.01
@@ -24,16 +24,20 @@ class Depth(MapKind):
     units_per_metre: float = 1.0
     max_depth_m: float = 1e4
     """Depth that is greater, not positive or not finite means that there is none."""
+    sky_from_m: float | None = None
+    """Depth from here on is sky, as against unknown. Positive infinity always is."""
 
     name = "depth"
 
     def __post_init__(self) -> None:
         if not (0 < self.units_per_metre < math.inf and 0 < self.max_depth_m < math.inf):
             raise SettingError(f"{self} is impossible. Give two finite numbers above 0.")
+        if self.sky_from_m is not None and not self.sky_from_m > 0:
+            raise SettingError(f"sky_from_m={self.sky_from_m} is impossible. Give metres above 0.")
 
     @classmethod
     def following(cls, conventions: Conventions) -> "Depth":
-        return cls(conventions.depth_units_per_metre, conventions.max_depth_m)
+        return cls(conventions.depth_units_per_metre, conventions.max_depth_m, conventions.sky_from_m)
 
     def checked(self, array: Array) -> Array:
         require(array, "fiu", array.ndim == 2, "(H, W) floats or integers")
@@ -49,13 +53,27 @@ class Depth(MapKind):
 
     def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
         """In place, it takes a torch tensor too."""
+        self._to_metres(stored, out)
+        self._clear_unknown(out)
+
+    def marking_sky(self) -> "MarkingSky":
+        return MarkingSky(*astuple(self))
+
+    def known_and_sky(self, stored: Array) -> tuple[Flags, Flags]:
+        with np.errstate(all="ignore"):
+            self.marking_sky().to_convention(stored, metres := np.empty(stored.shape, np.float32))
+        return metres > 0, np.signbit(metres)
+
+    def _to_metres(self, stored: AnyArray, out: AnyArray) -> None:
         if stored is out:
             out /= self.units_per_metre
         else:
             np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
-        known = out > 0
-        known &= out <= self.max_depth_m
-        bits = out.view(module_of(out).int32)
+
+    def _clear_unknown(self, metres: AnyArray) -> None:
+        known, sky_from = metres > 0, self.sky_from_m or math.inf
+        known &= metres <= self.max_depth_m if self.max_depth_m < sky_from else metres < sky_from
+        bits = metres.view(module_of(metres).int32)
         bits *= known  # on the bits, to clear NaN too
 
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
@@ -71,9 +89,10 @@ class Depth(MapKind):
         return xp.where(planar & (blend > 0), xp.reciprocal(blend), taps.take(maps))
 
     def shrunk(self, array: Array, size: Size) -> Array:
-        depth = array.astype(np.float32)
-        known = (depth > 0) & (depth <= self.max_depth_m * self.units_per_metre)
-        return self.resized(np.where(known, array, 0), size)
+        """The sky keeps its values."""
+        small = self.resized(np.where(self.known_and_sky(array)[0], array, 0), size)
+        nearest = Resizing(array.shape, size).taps(array).take(array[None])[0]
+        return np.where(self.known_and_sky(nearest)[1], nearest, small)
 
     def paint(self, array: Array) -> tuple[Pixels, str]:
         known = array > 0
@@ -83,6 +102,19 @@ class Depth(MapKind):
         channels = [np.interp(closeness, stops, levels) for levels in FAR_TO_NEAR_COLOURS.T]
         colours = np.stack(channels, axis=-1) * known[..., None]
         return colours.astype(np.uint8), f"{near:.1f} to {far:.0f} m"
+
+
+class MarkingSky(Depth):
+    """It gives the sky as -0.0, which resampling carries along and takes for any other hole."""
+
+    def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
+        self._to_metres(stored, out)
+        xp = module_of(out)
+        marks = as_type(out >= (self.sky_from_m or math.inf), xp.int32)
+        marks <<= 31
+        self._clear_unknown(out)
+        bits = out.view(xp.int32)
+        bits |= marks
 
 
 # A cell lies on one plane if 1 / z does not twist in it, and along each axis is level or goes on

@@ -84,7 +84,8 @@ class InfluxSynth(Release):
         INFLUX_PP_CITATION,
     )
     synthetic = True
-    conventions = Conventions(normal_axes="right-up-backward")
+    # Blender's sky is at 1e10. Defocus blends that with nearer things, and half of it counts.
+    conventions = Conventions(normal_axes="right-up-backward", sky_from_m=5e9)
     expected_splits = SPLIT_NAMES
 
     looks_for = "Image.tar.gz and camview.tar.gz, or their extracted folders"

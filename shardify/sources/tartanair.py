@@ -162,7 +162,7 @@ class TartanAir(Release):
         "the Limits of Visual SLAM. IROS 2020.",
     )
     synthetic = True
-    conventions = Conventions(max_depth_m=1000)  # the sky has a finite depth, of many kilometres
+    conventions = Conventions(sky_from_m=1000)  # the sky has a finite depth, of many kilometres
     kinds = {"flow": "flow", "flow_mask": "labels", "segmentation": "labels"}
     expected_splits = SPLIT_NAMES
     looks_for = (

@@ -63,7 +63,8 @@ class Syn4D(Release):
         "Syn4D: A Multiview Synthetic 4D Dataset. 2026. arXiv:2605.05207.",
     )
     synthetic = True
-    conventions = Conventions(depth_units_per_metre=100, max_depth_m=300)
+    # The sky is the greatest float16, 65,504 cm.
+    conventions = Conventions(depth_units_per_metre=100, max_depth_m=300, sky_from_m=655)
 
     looks_for = "ground_truth/meta_exr_csv/*_camera.csv, extracted or in a .tar.zst"
 
