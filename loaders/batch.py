@@ -23,14 +23,17 @@ class _AlwaysThere(TypedDict):
     repeated: Tensor  # B T
     padding: Tensor  # B
     dataset: Tensor  # B
+    metric: Tensor  # B
+    synthetic: Tensor  # B
 
 
 class Batch(_AlwaysThere, total=False):
     """Tensors on the loader's device, and a dataset's own fields besides.
 
-    With `views`, a V axis follows B in all but `padding` and `dataset`. Camera axes are x right,
-    y down, z forward; pixel centres lie at half-integers; lengths are in metres. A camera value
-    that the source lacks is NaN.
+    With `views`, a V axis follows B in all but those that describe the whole clip: `padding`,
+    `dataset`, `metric`, `synthetic` and the two scales. Each optional field has a flag, as in
+    `has_depth`. Camera axes are x right, y down, z forward; pixel centres lie at half-integers;
+    lengths are in metres where `metric`. A camera value that the source lacks is NaN.
     """
 
     rgb: Tensor  # B T 3 H W
@@ -39,8 +42,13 @@ class Batch(_AlwaysThere, total=False):
     normal: Tensor  # B T 3 H W
     normal_sharp: Tensor
     rays: Tensor  # B T 3 H W
+    points: Tensor  # B T 3 H W
+    sky: Tensor  # B T H W
     instance: Tensor  # B T H W
     caption: list[Any]  # B strings
+
+    length_scale: Tensor  # B; these two come with `normalise`
+    metres_per_unit: Tensor  # B
 
     tracks: Tensor  # B T 3 H W
     tracks_valid: Tensor  # B H W

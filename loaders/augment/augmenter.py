@@ -12,6 +12,7 @@ from torch import Tensor
 
 from loaders.augment.config import Augment
 from loaders.augment.given_batch import GivenBatch
+from loaders.augment.points import lift
 from loaders.augment.recipe import Recipe
 from loaders.augment.render import allocate_outputs, render
 from loaders.augment.rows import upload
@@ -77,7 +78,11 @@ class Augmenter(torch.nn.Module):
         )
         render(given.maps, self._kinds, given.size, draws, out, rows)
 
-        for name, values in draws.geometry.applied_to(given.cameras).items():
+        cameras = draws.geometry.applied_to(given.cameras)
+        if "points" in batch:
+            out["points"] = _empty(given.device, (len(rows), 3, *size), torch.float32)
+            lift(out["depth"], draws.geometry, cameras["world_from_camera"], out["points"])
+        for name, values in cameras.items():
             out[name] = upload(values, given.device)
         return {**batch, **{name: tensor.unflatten(0, given.lead) for name, tensor in out.items()}}
 
@@ -101,7 +106,7 @@ def _parse_kinds(own: Mapping[str, str]) -> dict[str, Kind]:
     if not isinstance(own, Mapping):
         raise SettingError(f'kinds={own!r} is not a mapping, such as {{"mask": "labels"}}.')
     standard = {n: k for n, k in STANDARD_KINDS.items() if n not in ("camera", *TRACK_COLUMNS)}
-    names = {**standard, **own, "valid": "labels"}
+    names = {**standard, "sky": "labels", **own, "valid": "labels"}
     return {
         name: kind if isinstance(kind, Kind) else KINDS.find(kind)() for name, kind in names.items()
     }

@@ -45,6 +45,10 @@ class GivenBatch:
             raise SettingError("The batch needs `K`, and `rgb` or another map.")
         if "tracks" in batch or "bindings" in batch:
             raise SettingError("Tracks are augmented only by the loader: pass it `augment=`.")
+        if "points" in batch and not {"depth", "world_from_camera"} <= batch.keys():
+            raise SettingError(
+                "`points` are made anew from `depth` and `world_from_camera`. Add them."
+            )
         for name in names:
             if not isinstance(batch[name], Tensor):
                 raise SettingError(f"`{name}` is a {type(batch[name]).__name__}. Give a tensor.")
@@ -112,7 +116,7 @@ class GivenBatch:
     def _refuse_undeclared_maps(self) -> None:
         for name, value in _leaves(self._batch):
             kind, is_nested = self._kinds.get(name.partition("[")[0]), name not in self._batch
-            if name in CAMERA_SHAPES or name == "rays" or (kind and not is_nested):
+            if name in CAMERA_SHAPES or name in ("rays", "points") or (kind and not is_nested):
                 continue
             shape = tuple(value.shape)
             passes = kind and not isinstance(kind, MapKind)

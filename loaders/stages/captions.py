@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaders.augment.geometry import Geometry
+from loaders.stages.context import Context
 from loaders.stages.optional import OptionalStage
 from loaders.stages.request import Shot
 from loaders.stages.transfer import Tensors
+from shardify.common.arrays import Size
 
 
 class CaptionStage(OptionalStage):
@@ -16,6 +18,10 @@ class CaptionStage(OptionalStage):
         self, batch: Mapping[str, Any], uploaded: Tensors, geometry: Geometry
     ) -> dict[str, Any]:
         return {"caption": [_best_caption(shot) for shot in self.shots]}
+
+    @classmethod
+    def of_no_shots(cls, context: Context, length: int, size: Size) -> dict[str, Any]:
+        return {"caption": []}
 
 
 def _best_caption(shot: Shot) -> str:

@@ -7,32 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.geometry import Geometry
 from loaders.augment.rows import upload, upload_exact
 from loaders.batch import Batch
+from loaders.sampling.contents import Contents
 from loaders.stages.labels import Labels
 from loaders.stages.request import Request
 from shardify.common.arrays import Array
+from shardify.format.cameras import Cameras
 
 
 def by_shot(
     request: Request,
     maps: Mapping[str, Tensor],
     labels: Labels,
-    geometry: Geometry | None,
+    cameras: Cameras,
+    contents: Contents,
     device: torch.device,
 ) -> dict[str, Any]:
-    """With the leading axes (shots, T). `geometry` is None if the pictures are as stored."""
+    """With the leading axes (shots, T). `cameras` are those of the output."""
     count = len(request.shots)
 
     def split(values: Array) -> Array:
         return values.reshape(count, -1, *values.shape[1:])
 
-    cameras = labels.cameras if geometry is None else geometry.applied_to(labels.cameras)
+    def has(field: str) -> Array:
+        return np.array([not contents.lacking(s.scene.info.fields, [field]) for s in request.shots])
+
     return {
         **{name: tensor.unflatten(0, (count, -1)) for name, tensor in maps.items()},
         **{name: upload(split(values), device) for name, values in cameras.items()},
         **{name: upload_exact(split(values), device) for name, values in labels.exact.items()},
+        **{f"has_{field}": upload_exact(has(field), device) for field in contents.optional},
         "scene": [shot.scene.info.name for shot in request.shots],
     }
 
@@ -45,6 +50,9 @@ def by_clip(
     batch = {name: _grouped(values, views) if views else values for name, values in shots.items()}
     batch["padding"] = upload_exact(np.array([clip.padding for clip in clips]), device)
     batch["dataset"] = upload_exact(np.array([clip.place_in_mix for clip in clips]), device)
+    for trait in ("metric", "synthetic"):
+        flags = [all(getattr(view.info, trait) for view in clip.views) for clip in clips]
+        batch[trait] = upload_exact(np.array(flags), device)
     return cast(Batch, batch)
 
 

@@ -18,7 +18,7 @@ from loaders.stages.running_sum import sum_rows
 from loaders.stages.transfer import Transfer
 from shardify.codecs import Part, TwoStepCodec
 from shardify.codecs.png import Png
-from shardify.common.arrays import Array
+from shardify.common.arrays import Array, Size
 from shardify.common.errors import DamagedDataError
 from shardify.format import Column
 from shardify.format.dataset import naming_sample
@@ -28,8 +28,8 @@ from shardify.format.decoder import Decoder
 class TorchDecoder(Decoder):
     """The same results. torch does two steps over ten times as fast as NumPy."""
 
-    def __init__(self, column: Column) -> None:
-        super().__init__(column)
+    def __init__(self, column: Column, marks_sky: bool = False) -> None:
+        super().__init__(column, marks_sky)
         if isinstance(self.codec, Png):
             self.codec.sum_rows = sum_rows
 
@@ -46,12 +46,12 @@ class DecodedStack:
     def __init__(self, stack: Stack, setup: Setup, staging: Allocate) -> None:
         self._stack, self._setup, self._staging = stack, setup, staging
         self._reduced = dict(stack.form.reduced)
-        self._on_device = {decoder.column.name: decoder for decoder in stack.form.on_device}
+        self._on_device = dict(stack.form.on_device)
         self._finished_early: list[tuple[str, int]] = []
         """The field and the slot of each member that could not be left to the device."""
         self.tensors: dict[str, Tensor] = {}
         """(slots, H, W, [C]) by field, channels last as they are stored; or `field.part`."""
-        for name in setup.schema.map_fields:
+        for name in stack.columns:
             if name in self._on_device:
                 for part, (shape, dtype) in self._parts(name).items():
                     room = staging((len(stack.slots), *shape), torch_dtype(np.dtype(dtype)))
@@ -94,7 +94,7 @@ class DecodedStack:
     def finish(self, uploaded: Mapping[str, Tensor], transfer: Transfer) -> dict[str, Tensor]:
         """From the device's copies of `tensors` to the maps, by field."""
         maps = {}
-        for name in self._setup.schema.map_fields:
+        for name in self._stack.columns:
             if name not in self._on_device:
                 maps[name] = uploaded[name]
                 continue
@@ -117,9 +117,9 @@ class DecodedStack:
 
     def _decode(self, member: Member, data: memoryview) -> None:
         name, slots = member.field, member.slots
-        decoder = self._setup.decoders.get(member.scene, name)
+        decoder = self._setup.decoders.get(member.scene, self._stack.columns[name])
         if name in self._reduced:
-            size, room = self._stack.sizes.of(name), self._arrays[name][slots[0]]
+            size, room = self._stored_size(name), self._arrays[name][slots[0]]
             decoder.codec.decode_reduced(data, size, self._reduced[name], room)
             return
         if name in self._on_device:
@@ -136,9 +136,12 @@ class DecodedStack:
         self._finished_early.append((name, slot))
         return room[0].numpy()
 
+    def _stored_size(self, name: str) -> Size:
+        return self._stack.sizes.of(self._stack.columns[name])
+
     def _shape(self, name: str) -> tuple[int, ...]:
         factor = self._reduced.get(name, 1)
-        size = (-(-side // factor) for side in self._stack.sizes.of(name))
+        size = (-(-side // factor) for side in self._stored_size(name))
         return (*size, *self._setup.schema.columns[name].shape)
 
     def _parts(self, name: str) -> dict[str, Part]:

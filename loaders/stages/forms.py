@@ -24,16 +24,14 @@ def choose_forms(
     forms = []
     for shot, rows, sizes in stretches:
         on_device, reduced = [], []
-        for column in shot.scene.group.columns:
-            if column.name not in setup.schema.map_fields:
-                continue
-            decoder, size = setup.decoders.of(column), sizes.of(column.name)
+        for name, column in setup.schema.map_sources(shot.scene.info).items():
+            decoder, size = setup.decoders.get(shot.scene, column), sizes.of(column)
             if has_device and decoder.parts(decoder.shape(sizes)):
-                on_device.append(decoder)
+                on_device.append((name, decoder))
             if decoder.codec.reductions and not setup.recipe.is_idle and size == sizes.picture:
                 least = geometry().reduction[rows.start : rows.stop].min()
                 if factors := [f for f in decoder.codec.reductions if _suits(f, size, least)]:
-                    reduced.append((column.name, max(factors)))
+                    reduced.append((name, max(factors)))
         forms.append(Form(tuple(on_device), tuple(reduced)))
     return forms
 

@@ -5,21 +5,25 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, cast
 
+import numpy as np
 from torch import Tensor
 
 from loaders.augment.recipe import Draws
 from loaders.batch import Batch
-from loaders.projection import note_models
 from loaders.sampling.epoch import Step
 from loaders.stages.captions import CaptionStage
 from loaders.stages.collate import by_clip, by_shot
 from loaders.stages.context import Context
 from loaders.stages.decode import DecodedStack
+from loaders.stages.depth import DepthWork
 from loaders.stages.fetch import Reads
 from loaders.stages.forms import choose_forms
 from loaders.stages.labels import Labels, gather_labels, source_cameras
-from loaders.stages.optional import OptionalStage
+from loaders.stages.normalise import to_unit_scale
+from loaders.stages.notes import note_cameras
+from loaders.stages.optional import OptionalStage, StageRun
 from loaders.stages.render import Maps, allocate_maps, frames_per_task, render_chunk, render_chunks
 from loaders.stages.request import Member, Request, Stack, make_request, shots_of, stretches_of
 from loaders.stages.tasks import Task, TaskGraph
@@ -27,6 +31,7 @@ from loaders.stages.transfer import Tensors
 from loaders.tracks.stage import TrackStage
 from shardify.common.errors import DamagedDataError
 from shardify.common.lazy import lazy
+from shardify.format.cameras import Cameras
 
 HandOver = Callable[[], Batch]
 """What is left for the consumer to do."""
@@ -43,7 +48,7 @@ class Fetching:
         self._stretches = stretches_of(self._shots)
         forms = choose_forms(self._stretches, context, lambda: self.draws.geometry)
         self.request: Request = make_request(
-            step, self._shots, self._stretches, forms, setup.schema.map_fields
+            step, self._shots, self._stretches, forms, setup.schema
         )
         self.reads: dict[Stack, Reads] = {
             stack: context.fetcher.start(key for key, m in stack.members.items() if not m.pieces)
@@ -52,7 +57,7 @@ class Fetching:
         """Apart, since stacks of two forms may each take the same member."""
         self.turns = context.playbacks.turns(self.request, in_turn=in_turn)
         self.optional = [
-            stage(context, self.request.shots)
+            StageRun(stage, context, self.request.shots)
             for stage in OPTIONAL_STAGES
             if stage.stored_field in setup.settings.stored_fields
         ]
@@ -73,6 +78,22 @@ class Fetching:
         cameras = source_cameras(self._shots, self._stretches, self.labels, self._setup)
         return self._setup.recipe.draw(self._step.clip_keys, self._step.batch_key, cameras)
 
+    @lazy
+    def cameras(self) -> Cameras:
+        """Of the output."""
+        stored = self.labels.cameras
+        return stored if self._setup.recipe.is_idle else self.draws.geometry.applied_to(stored)
+
+    @lazy
+    def depth_work(self) -> DepthWork | None:
+        setup, clips = self._setup, self._step.clips
+        if not setup.works_on_depth:
+            return None
+        limits = setup.depth_limits[[clip.place_in_mix for clip in clips]]
+        limits = limits.repeat(self.request.rows // len(clips), axis=0)
+        poses = self.cameras["world_from_camera"]
+        return DepthWork(setup.schema.depth_fields, self.draws.geometry, poses, limits)
+
 
 class Job(ABC):
     """A batch that the workers are decoding. The subclasses differ in who renders it."""
@@ -92,7 +113,7 @@ class Job(ABC):
             self._add_decoding(*pair) for pair in zip(self.request.stacks, decoded, strict=True)
         ]
         for stage in self._optional:
-            for shot in range(len(self.request.shots)):
+            for shot in stage.places.tolist():
                 self._graph.add(partial(self._load, stage, shot))
         finish = self._add_rest(decoded, tasks)
         self._graph.start(self._context.workers, lambda: _no_batch if self.damaged else finish())
@@ -132,7 +153,7 @@ class Job(ABC):
             for clip in self.request.clips_that_need(stack, member):
                 self.damaged.setdefault(clip, error)
 
-    def _load(self, stage: OptionalStage, shot: int) -> None:
+    def _load(self, stage: StageRun, shot: int) -> None:
         start = time.perf_counter()
         try:
             stage.load(shot)
@@ -154,20 +175,28 @@ class Job(ABC):
             self._setup.meter.add_since("augmenting_seconds", start)
 
     def _to_upload(self) -> list[Tensors]:
-        return [stage.to_upload(self._draws.geometry) for stage in self._optional]
+        first = self._labels.world_from_first
+        return [stage.to_upload(self._draws.geometry, first) for stage in self._optional]
 
-    def _collate(self, maps: Maps, uploaded: Sequence[Tensors]) -> Batch:
-        setup, device = self._setup, self._context.transfer.device
-        geometry = None if setup.recipe.is_idle else self._draws.geometry
-        shots = by_shot(self.request, maps.finished(), self._labels, geometry, device)
+    def _collate(self, maps: Maps, uploaded: Sequence[Tensors], depth: DepthWork | None) -> Batch:
+        """`depth` is what the workers have left undone."""
+        setup, device, start = self._setup, self._context.transfer.device, time.perf_counter()
+        contents, cameras = setup.settings.contents, self._fetching.cameras
+        shots = by_shot(self.request, maps.finished(), self._labels, cameras, contents, device)
         for stage, tensors in zip(self._optional, uploaded, strict=True):
-            start = time.perf_counter()
             shots |= stage.finish(shots, tensors, self._draws.geometry)
-            setup.meter.add_since("augmenting_seconds", start)
+        if depth:
+            depth.finish(maps.all, np.arange(self.request.rows))
+            depth.cut_tracks(shots, setup.settings.track_query)
         batch = by_clip(self.request, shots, setup.settings.views, device)
+        if contents.normalise:
+            to_unit_scale(cast(dict[str, Any], batch), setup.schema.depth_fields)
+            if "points" not in contents.fields:
+                batch.pop("points", None)
         if device.type != "cpu":
-            models = geometry.lenses.model if geometry else self._labels.cameras["lens_model"]
-            note_models(batch["lens_model"], models.tolist())
+            note_cameras(batch, cameras)
+        if self._optional or depth or contents.normalise:
+            setup.meter.add_since("augmenting_seconds", start)
         return batch
 
 
@@ -179,13 +208,24 @@ class CpuJob(Job):
     ) -> Callable[[], HandOver]:
         staged = [each.tensors for each in decoded]
         maps = self._allocate_maps(staged)
+        depth, late = self._fetching.depth_work, None
+        if depth and depth.cuts and "tracks" in self._setup.settings.fields:  # they come first
+            depth, late = None, depth
+
+        def render(stack: Stack, chunk: slice, tensors: dict[str, Tensor]) -> None:
+            self._render(stack, chunk, tensors, maps)
+            if depth and not self.damaged:
+                start = time.perf_counter()
+                depth.finish(maps.all, np.array(stack.rows[chunk]))
+                self._setup.meter.add_since("augmenting_seconds", start)
+
         for stack, tensors, tasks_of_slot in zip(self.request.stacks, staged, tasks, strict=True):
-            for chunk in render_chunks(stack, maps, self._setup) if maps.to_render else ():
+            for chunk in render_chunks(stack, maps, self._setup) if maps.to_render or depth else ():
                 after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
-                self._graph.add(partial(self._render, stack, chunk, tensors, maps), after)
+                self._graph.add(partial(render, stack, chunk, tensors), after)
 
         def finish() -> HandOver:
-            batch = self._collate(maps, self._to_upload())
+            batch = self._collate(maps, self._to_upload(), late)
             return lambda: batch
 
         return finish
@@ -198,8 +238,7 @@ class DeviceJob(Job):
         self, decoded: Sequence[DecodedStack], tasks: Sequence[dict[int, list[Task]]]
     ) -> Callable[[], HandOver]:
         def upload() -> HandOver:
-            if not self._setup.recipe.is_idle:
-                _ = self._draws  # here, and not on the consumer's thread
+            _ = self._fetching.cameras, self._fetching.depth_work  # not on the consumer's thread
             send, staged = self._context.transfer.send, [each.take_tensors() for each in decoded]
             receivers = [send(tensors) for tensors in (staged, *self._to_upload())]
             return partial(self._render_and_collate, decoded, receivers)
@@ -215,7 +254,7 @@ class DeviceJob(Job):
         maps = self._allocate_maps(finished)
         for stack, tensors in zip(self.request.stacks, finished, strict=True):
             self._render(stack, slice(None), tensors, maps)
-        return self._collate(maps, uploaded)
+        return self._collate(maps, uploaded, self._fetching.depth_work)
 
 
 def _no_batch() -> Batch:

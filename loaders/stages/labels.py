@@ -1,6 +1,6 @@
 """A batch's cameras, values and frame numbers, from the indexes alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from loaders.augment.cameras import NextCameras, SourceCameras
 from loaders.sampling.epoch import Step
 from loaders.stages.context import Setup
+from loaders.stages.normalise import from_first_camera
 from loaders.stages.request import Shot, Stretch
-from shardify.common.arrays import Array, Ints
+from shardify.common.arrays import Array, Floats, Ints
 from shardify.format.cameras import Cameras, image_from_original, read_cameras
 from shardify.format.index import Index
-from shardify.format.schema import presence_key
+from shardify.format.schema import Schema, presence_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class Labels:
     """For the pictures as stored."""
     exact: dict[str, Array]
     """These keep their types, and no augmentation changes them."""
+    world_from_first: Floats | None
+    """If the poses were normalised: the stored pose of each clip's first camera."""
 
 
 def gather_labels(
@@ -34,15 +37,20 @@ def gather_labels(
     cameras = read_cameras(rows_of, extrapolated=setup.extrapolated)
     scalings = image_from_original([stretch.sizes for stretch in stretches])
     cameras["image_from_original"] = _for_each_row(scalings, stretches)
+    first = None
+    if setup.settings.contents.normalise:
+        poses, first = from_first_camera(cameras["world_from_camera"], len(step.clips))
+        cameras["world_from_camera"] = poses
 
     repeated = [clip.repeated for clip in step.clips for _ in clip.views]
     exact = {"frame": frames, "repeated": np.array(repeated).reshape(-1)}
-    exact |= {name: schema.read_values(name, rows_of) for name in schema.value_fields}
-    for name, column in schema.columns.items():
-        if column.gaps:
-            flags = [index.has(name, rows) for index, rows in rows_of]
-            exact[presence_key(name)] = np.concatenate(flags)
-    return Labels(cameras, exact)
+    for name in schema.value_fields:
+        values = [schema.read_values(name, [at], own) for own, at in _by_shot(name, shots, schema)]
+        exact[name] = np.concatenate(values)
+    for name in (name for name, column in schema.columns.items() if column.gaps):
+        flags = [index.has(own, rows) for own, (index, rows) in _by_shot(name, shots, schema)]
+        exact[presence_key(name)] = np.concatenate(flags)
+    return Labels(cameras, exact, first)
 
 
 def source_cameras(
@@ -65,6 +73,15 @@ def source_cameras(
 
 def _for_each_row(values: Array, stretches: Sequence[Stretch]) -> Array:
     return values.repeat([len(stretch.rows) for stretch in stretches], axis=0)
+
+
+def _by_shot(
+    name: str, shots: Sequence[Shot], schema: Schema
+) -> Iterator[tuple[str, tuple[Index, Ints]]]:
+    """The column that the field is read from, and the shot's rows in its index."""
+    for dataset, scene, frames in shots:
+        rows = np.add(scene.first_row, frames)
+        yield schema.source(scene.info, name), (dataset.index(scene.group), rows)
 
 
 def _index_rows(shots: Sequence[Shot], frames: Ints) -> list[tuple[Index, Ints]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loaders.augment.recipe import Draws
 from loaders.augment.render import allocate_outputs, render
-from loaders.augment.rows import Allocate, take_rows
+from loaders.augment.rows import Allocate, put_rows, take_rows, torch_dtype
 from loaders.stages.context import Setup
 from loaders.stages.request import Request, Stack
 from shardify.common.arrays import Size
@@ -28,12 +28,18 @@ class Maps:
     to_render: dict[str, Tensor]
     ready: dict[str, Tensor]
     """These go out as they were decoded."""
+    from_depth: dict[str, Tensor]
+    """Room for `sky` and `points`."""
     all_valid: Tensor | None
     """To be filled with True, if nothing is warped."""
 
+    @property
+    def all(self) -> dict[str, Tensor]:
+        return self.ready | self.to_render | self.from_depth
+
     def finished(self) -> dict[str, Tensor]:
         valid = {} if self.all_valid is None else {"valid": self.all_valid.fill_(True)}
-        return self.ready | self.to_render | valid
+        return self.all | valid
 
 
 def frames_per_task(size: Size) -> int:
@@ -57,6 +63,9 @@ def allocate_maps(
                 and tensor.dtype == recipe.dtype_of(kinds[name], tensor)
             }
     rest = {name: tensor for name, tensor in maps.items() if name not in ready}
+    for name in (name for name in setup.schema.map_fields if name not in maps):
+        shape = 0, *setup.schema.columns[name].shape, *size
+        rest[name] = torch.empty(shape, dtype=torch_dtype(setup.schema.dtype(name)), device="meta")
     to_render = allocate_outputs(
         recipe,
         rest,
@@ -66,7 +75,12 @@ def allocate_maps(
         valid=all_valid is None,
         rays="rays" in setup.settings.fields,
     )
-    return Maps(size, to_render, ready, all_valid)
+    from_depth = {}
+    if "sky" in setup.settings.fields:
+        from_depth["sky"] = empty((request.rows, *size), torch.bool)
+    if setup.makes_points:
+        from_depth["points"] = empty((request.rows, 3, *size), torch.float32)
+    return Maps(size, to_render, ready, from_depth, all_valid)
 
 
 def render_chunks(stack: Stack, maps: Maps, setup: Setup) -> Sequence[slice]:
@@ -74,7 +88,7 @@ def render_chunks(stack: Stack, maps: Maps, setup: Setup) -> Sequence[slice]:
 
     A piece stays within a clip, so that no rounding depends on what else is in the batch.
     """
-    only_copies = setup.recipe.is_idle and "rays" not in maps.to_render
+    only_copies = setup.recipe.is_idle and not {"rays", "points"} & maps.all.keys()
     length, rows, at_once = setup.settings.clip_length, stack.rows, frames_per_task(maps.size)
     last_of_shot = {row // length: end for end, row in enumerate(rows, start=1)}
     ends = [len(rows)] if only_copies else last_of_shot.values()
@@ -99,7 +113,13 @@ def render_chunk(
         for name, tensor in decoded.items()
         if name in maps.to_render
     }
-    render(sources, setup.schema.kinds, stack.size, draws[rows], maps.to_render, rows)
+    kinds = setup.schema.kinds
+    render(sources, kinds, stack.size, draws[rows], maps.to_render, rows)
+    for name in setup.schema.map_fields:
+        if name not in stack.columns:
+            out = maps.to_render[name]
+            none = out.new_full((), kinds[name].none if out.is_floating_point() else 0)
+            put_rows(out, rows, none.expand(len(rows), *out.shape[1:]))
 
 
 def _channels_first(frames: Tensor) -> Tensor:

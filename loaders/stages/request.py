@@ -10,6 +10,7 @@ from shardify.common.arrays import Size
 from shardify.format import Dataset, StoredScene
 from shardify.format.decoder import Decoder
 from shardify.format.index import Span, StoredPieces
+from shardify.format.schema import Schema
 from shardify.format.sizes import FrameSizes
 
 
@@ -44,8 +45,8 @@ class Member(NamedTuple):
 class Form(NamedTuple):
     """The shortcuts that decoding a stretch takes."""
 
-    on_device: tuple[Decoder, ...] = ()
-    """These leave their last step to the device."""
+    on_device: tuple[tuple[str, Decoder], ...] = ()
+    """The fields whose decoders leave their last step to the device."""
     reduced: tuple[tuple[str, int], ...] = ()
     """The fields that are decoded smaller than they are stored, and by what factor."""
 
@@ -56,6 +57,8 @@ class Stack:
 
     sizes: FrameSizes
     form: Form
+    columns: dict[str, str]
+    """For each of the maps that its scenes have: the column that it is read from."""
     rows: list[int] = field(default_factory=list)
     slot_of_row: list[int] = field(default_factory=list)
     slots: dict[tuple[Dataset, StoredScene, int], int] = field(default_factory=dict)
@@ -103,27 +106,27 @@ def make_request(
     shots: list[Shot],
     stretches: Sequence[Stretch],
     forms: Sequence[Form],
-    fields: Sequence[str],
+    schema: Schema,
 ) -> Request:
-    """`fields` are the maps to decode."""
     stacks: dict[tuple[object, ...], Stack] = {}
     for ((dataset, scene, frames), rows, sizes), form in zip(stretches, forms, strict=True):
-        alike = form, sizes.picture, sizes.smaller_maps
-        stack = stacks.get(alike) or stacks.setdefault(alike, Stack(sizes, form))
+        columns = schema.map_sources(scene.info)
+        alike = form, sizes.picture, sizes.smaller_maps, *columns.items()
+        stack = stacks.get(alike) or stacks.setdefault(alike, Stack(sizes, form, columns))
         stack.rows += rows
         for frame in frames[rows.start % len(frames) :][: len(rows)]:
             stack.slot_of_row.append(
                 stack.slots.setdefault((dataset, scene, frame), len(stack.slots))
             )
     for stack in stacks.values():
-        _find_members(stack, fields)
+        _find_members(stack)
     return Request(step, shots, list(stacks.values()))
 
 
-def _find_members(stack: Stack, fields: Sequence[str]) -> None:
+def _find_members(stack: Stack) -> None:
     for (dataset, scene, frame), slot in stack.slots.items():
-        for name in fields:
-            if (place := dataset.locate(scene, frame, name)) is None:
+        for name, column in stack.columns.items():
+            if (place := dataset.locate(scene, frame, column)) is None:
                 stack.gaps.append((name, slot))
             elif shared := stack.members.get((dataset, place.span)):
                 shared.slots[place.position] = slot

@@ -1,5 +1,7 @@
 """From a plan and a user's choices to what the stages need."""
 
+import numpy as np
+
 from loaders.augment.recipe import Recipe
 from loaders.sampling.plan import Plan
 from loaders.stages.buffers import BufferPool
@@ -29,10 +31,14 @@ def make_setup(
         for dataset in plan.datasets
         if cache_dir
     }
+    prefer = plan.settings.contents.prefer
+    marking_sky = ("depth", *prefer.get("depth", ())) if "sky" in plan.settings.fields else ()
+    own = [sampler.settings for sampler in plan.samplers]
     return Setup(
         settings=plan.settings,
-        schema=Schema(groups, plan.settings.stored_fields),
-        decoders=Decoders(TorchDecoder),
+        schema=Schema(groups, plan.settings.stored_fields, prefer),
+        decoders=Decoders(TorchDecoder, marking_sky),
+        depth_limits=np.array([(each.max_depth, each.depth_quantile) for each in own]),
         recipe=recipe,
         buffers=BufferPool(memory // 2),
         meter=Meter(),

@@ -10,6 +10,7 @@ from torch import Tensor
 from loaders.augment.render import full_precision
 from loaders.augment.rows import move
 from loaders.projection import noted_forms
+from loaders.stages.normalise import lengths_in
 from loaders.tracks.decode import MESH_KEYS, decode_tracks, pick
 from loaders.tracks.views import VIEW_KEYS, View
 from shardify.common.errors import SettingError
@@ -82,7 +83,10 @@ def query_tracks(
             )
         else:
             own = of_view(source_view, "bindings", *VIEW_KEYS, *MESH_KEYS)
+            scale = batch.get("length_scale")  # a binding is tested in metres
+            own = own if scale is None else _scaled(own, scale)
             world, valid = _follow(own, source_time, target_time, places, forms)
+            world = world if scale is None else world / scale[:, None, None]
         if pixels is not None:
             valid = valid & (places == row * width + column) & (column >= 0) & (column < width)
         reference = of_view(reference_view, *VIEW_KEYS)
@@ -97,6 +101,13 @@ def query_tracks(
             "visible": at_target.sees(world) & valid,
         }
     return Tracks(**{name: values.unflatten(-1, shape) for name, values in found.items()})
+
+
+def _scaled(own: Mapping[str, Tensor], scale: Tensor) -> dict[str, Tensor]:
+    scaled = {key: own[key].clone() for key in ("depth", "world_from_camera", *MESH_KEYS)}
+    for lengths in lengths_in(scaled, ["depth"]):
+        lengths.mul_(scale.view(-1, *[1] * (lengths.ndim - 1)))
+    return {**own, **scaled}
 
 
 def _follow(

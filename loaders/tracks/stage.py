@@ -26,7 +26,7 @@ from loaders.stages.transfer import Tensors
 from loaders.tracks.decode import MESH_KEYS, decode_tracks
 from loaders.tracks.surface import Surface, make_surface
 from loaders.tracks.views import VIEW_KEYS, View
-from shardify.common.arrays import Array, Ints, Size
+from shardify.common.arrays import Array, Floats, Ints, Size
 from shardify.format.dataset import naming_sample
 from shardify.format.index import Place, Span
 from shardify.kinds.labels import Labels
@@ -38,6 +38,7 @@ BYTES_PER_PIXEL = 300
 
 class TrackStage(OptionalStage):
     stored_field = "tracks"
+    reads = VIEW_KEYS
 
     def __init__(self, context: Context, shots: Sequence[Shot]) -> None:
         super().__init__(context, shots)
@@ -88,10 +89,12 @@ class TrackStage(OptionalStage):
             placements = np.stack(decoded("placement"))
             self._surfaces[shot] = make_surface(meshes, statics, bindings, placements, fetch)
 
-    def to_upload(self, geometry: Geometry) -> Tensors:
+    def to_upload(self, geometry: Geometry, world_from_first: Floats | None) -> Tensors:
         """The meshes, then the layers of each source size."""
         staging = self.context.transfer.staging
         surfaces = [self._surfaces.pop(shot) for shot in range(len(self.shots))]
+        if world_from_first is not None:
+            surfaces = list(map(Surface.seen_from, surfaces, world_from_first))
         flipped = geometry.flipped[:: self._settings.clip_length, None]
         signs = np.where(flipped, MIRROR[:3], 1).astype(np.float32)
         mirrored = list(zip(surfaces, signs, strict=True))
@@ -118,6 +121,27 @@ class TrackStage(OptionalStage):
                 layers = bindings[:, self._times.index(self._settings.track_query)]
                 out |= self._tracks({**batch, **mesh}, layers, plane, geometry)
         return out
+
+    @classmethod
+    def of_no_shots(cls, context: Context, length: int, size: Size) -> dict[str, Any]:
+        layouts: dict[str, dict[str, tuple[Sequence[int], torch.dtype]]] = {
+            "tracks": {
+                "tracks": ((length, 3, *size), torch.float32),
+                "tracks_valid": (size, torch.bool),
+                "tracks_visible": ((length, *size), torch.bool),
+            },
+            "bindings": {
+                "bindings": ((length, 2, *size), torch.int32),
+                "mesh_vertices": ((length, 1, 3), torch.float32),
+                "mesh_faces": ((1, 3), torch.int64),
+                "mesh_origin": ((3,), torch.float32),
+            },
+        }
+        return {
+            key: context.transfer.empty((0, *shape), dtype)
+            for field in context.setup.settings.fields
+            for key, (shape, dtype) in layouts.get(field, {}).items()
+        }
 
     def _warp(self, stacks: list[Tensor], geometry: Geometry) -> tuple[Tensor, Tensor]:
         """The layers, and from the same mapping (2, N, h, w): the query frame's rays at z = 1."""

@@ -22,6 +22,12 @@ class Surface:
     faces: Array
     origin: Array
 
+    def seen_from(self, world_from_camera: Array) -> "Surface":
+        """With that camera's axes as the world's."""
+        rotation, position = world_from_camera[:3, :3], world_from_camera[:3, 3]
+        vertices, origin = self.vertices @ rotation, (self.origin - position) @ rotation
+        return Surface(self.layers, vertices.astype("f4"), self.faces, origin.astype("f4"))
+
 
 def make_surface(
     meshes: Sequence[MeshInfo | None],

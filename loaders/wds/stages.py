@@ -12,7 +12,7 @@ import webdataset
 from loaders.augment.given_batch import CAMERA_SHAPES
 from loaders.augment.rows import torch_dtype, upload, upload_exact
 from loaders.batch import Batch
-from loaders.sampling.contents import parse_fields
+from loaders.sampling.contents import parse_fields, stored_for
 from loaders.stages.buffers import BufferPool
 from loaders.stages.decode import TorchDecoder
 from loaders.wds.transit import WorkerBatch
@@ -22,7 +22,7 @@ from shardify.common.settings import parse_names, whole_number
 from shardify.format import Dataset
 from shardify.format.dataset import naming_sample
 from shardify.format.fields import split_key
-from shardify.format.frames import Frames
+from shardify.format.frames import Frames, read_from
 from shardify.format.schema import presence_key
 from shardify.storage import Location, Store, open_store
 
@@ -45,9 +45,8 @@ def shard_urls(
     """
     opened = Dataset(dataset)
     store, fields = opened.store, parse_fields(fields, opened.manifest.fields)
-    groups = [
-        g for g in opened.groups_in(split) if any(set(fields) <= set(s.fields) for s in g.scenes)
-    ]
+    needed = set(stored_for(fields))
+    groups = [g for g in opened.groups_in(split) if any(needed <= set(s.fields) for s in g.scenes)]
     if not groups:
         raise SettingError(
             f"{store.url}: no shard of split={split!r} has {list(fields)}. Ask for fewer."
@@ -125,11 +124,11 @@ def _decode(frames: Frames, sample: Sample) -> Sample:
     values = [field for field in frames.fields if field in frames.schema.value_fields]
     decoded = {"__key__": key, VALUES: values, **frames.labels(scene, frame, frames.fields)}
     for field in frames.fields:
-        if field not in scene.info.fields:
+        if (stored := read_from(field)) not in scene.info.fields:
             raise SettingError(f"{key} has no {field}. Pass the same `fields` to shard_urls.")
-        data, place = None, dataset.locate(scene, frame, field)
+        data, place = None, dataset.locate(scene, frame, stored)
         if place and not place.position:  # else the member lies on an earlier sample
-            names = scene.column(field).members
+            names = scene.column(stored).members
             member = next((name for name in names if name in sample), " or ".join(names))
             with naming_sample(key):
                 if member not in sample:
@@ -167,6 +166,8 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
                 shape = *lead, *arrays[0].shape[:2]
                 batch["valid"] = _buffers.tensor(shape, torch.bool).fill_(True)
         batch[key] = tensor.unflatten(0, lead)
+    for trait in batch.keys() & ("metric", "synthetic"):
+        batch[trait] = batch[trait][:, 0]
     batch["scene"] = scenes
     batch["repeated"] = torch.zeros(lead, dtype=torch.bool, device=cpu)
     batch["padding"] = torch.zeros(len(clips), dtype=torch.bool, device=cpu)

@@ -22,7 +22,12 @@ def presence_key(field: str) -> str:
 
 
 class Schema:
-    def __init__(self, groups: Iterable[GroupInfo], only: Sequence[str] | None = None, prefer: Mapping[str, Sequence[str]] | None = None) -> None:
+    def __init__(
+        self,
+        groups: Iterable[GroupInfo],
+        only: Sequence[str] | None = None,
+        prefer: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         """`prefer` names the columns that stand in for a field, where a scene has them."""
         self.columns: dict[str, Column] = {}
         self._prefer = prefer or {}
@@ -70,14 +75,16 @@ class Schema:
         names = (name for name, kind in self.kinds.items() if isinstance(kind, Depth))
         return sorted(names, key=lambda name: name != "depth")
 
-    def sources(self, scene: SceneInfo) -> dict[str, str]:
-        """For each of the maps and values that the scene has: the column that it is read from."""
+    def source(self, scene: SceneInfo, name: str) -> str:
+        """The column that a field is read from, if the scene has the field at all."""
+        return next((other for other in self._prefer.get(name, ()) if other in scene.fields), name)
+
+    def map_sources(self, scene: SceneInfo) -> dict[str, str]:
+        """The `source` of each map that the scene has."""
         if scene.fields not in self._sources:
+            pairs = ((name, self.source(scene, name)) for name in self.map_fields)
             self._sources[scene.fields] = {
-                name: column
-                for name in self.array_fields
-                for column in (name, *reversed(self._prefer.get(name, ())))  # the last one wins
-                if column in scene.fields
+                n: column for n, column in pairs if column in scene.fields
             }
         return self._sources[scene.fields]
 
@@ -87,7 +94,9 @@ class Schema:
     def dtype(self, name: str) -> np.dtype[Any]:
         return self.kinds[name].loaded_dtype(np.dtype(self.columns[name].dtype))
 
-    def read_values(self, name: str, rows_of: Sequence[tuple[Index, Ints]], column: str | None = None) -> Array:
+    def read_values(
+        self, name: str, rows_of: Sequence[tuple[Index, Ints]], column: str | None = None
+    ) -> Array:
         """One for each of the rows, from the indexes' copies of `column`, by default its own."""
         column = column or name
         pieces = []

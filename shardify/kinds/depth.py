@@ -37,7 +37,9 @@ class Depth(MapKind):
 
     @classmethod
     def following(cls, conventions: Conventions) -> "Depth":
-        return cls(conventions.depth_units_per_metre, conventions.max_depth_m, conventions.sky_from_m)
+        return cls(
+            conventions.depth_units_per_metre, conventions.max_depth_m, conventions.sky_from_m
+        )
 
     def checked(self, array: Array) -> Array:
         require(array, "fiu", array.ndim == 2, "(H, W) floats or integers")
@@ -68,7 +70,8 @@ class Depth(MapKind):
         if stored is out:
             out /= self.units_per_metre
         else:
-            np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
+            with np.errstate(invalid="ignore", over="ignore"):
+                np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
 
     def _clear_unknown(self, metres: AnyArray) -> None:
         known, sky_from = metres > 0, self.sky_from_m or math.inf

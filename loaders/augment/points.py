@@ -1,0 +1,34 @@
+"""Each pixel's point in the world, from rendered depth and the output's camera."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loaders.augment.geometry import Geometry
+from loaders.augment.rows import filling_rows, take_rows, upload
+from loaders.augment.warp import Warp, plan_warps
+from shardify.common.arrays import Floats
+from shardify.lenses.projection import at_unit_depth
+
+
+def lift(depth: Tensor, geometry: Geometry, poses: Floats, out: Tensor) -> None:
+    """From (N, h, w) to `out` (N, 3, h, w), with 0 where there is no depth or no camera."""
+    # An unknown camera has a pose of zeros, which takes every point to 0.
+    known = np.isfinite(poses.sum(axis=(1, 2)) + geometry.K.sum(axis=(1, 2)))
+    poses = np.where(known[:, None, None], poses, 0)[:, :3, :, None, None]
+    for rows, warp in plan_warps(geometry, geometry.size, depth.device):
+        own, pose = take_rows(depth, rows), upload(poses[rows], depth.device)
+        with filling_rows(out, rows) as room:
+            for band in warp.bands():
+                _lift_band(band, own[:, None, band.band], pose, room[:, :, band.band])
+
+
+def _lift_band(warp: Warp, depth: Tensor, pose: Tensor, out: Tensor) -> None:
+    """No matrix product, which autocast or TF32 would round."""
+    x, y = (values[:, None] for values in at_unit_depth(torch, warp.directions))
+    if not warp.geometry.lenses.is_none.all():
+        depth = depth * x.isfinite()
+    right, down, forward, position = pose.unbind(2)
+    # For a pinhole, these are a row and a column.
+    across, along = right * x.nan_to_num(0, 0, 0) + forward, down * y.nan_to_num(0, 0, 0)
+    torch.add(across, along, out=out).mul_(depth).addcmul_(position, depth.sign())

@@ -1,0 +1,40 @@
+"""What the host remembers of a batch's cameras, since looking at a device's would wait for it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaders.projection import note_models
+from shardify.format.cameras import Cameras
+
+_KEYS = ("K", "world_from_camera", "lens_model", "lens_parameters", "distortion")
+
+
+class CameraFacts(NamedTuple):
+    has_lens: bool
+    has_unknown: bool
+    """Whether a frame lacks intrinsics or a pose."""
+
+
+def note_cameras(batch: Mapping[str, Any], cameras: Cameras) -> None:
+    note_models(batch["lens_model"], cameras["lens_model"].tolist())
+    facts = _facts_of(cameras)
+    for key in _KEYS:
+        vars(batch[key])["facts"] = facts
+
+
+def camera_facts(batch: Mapping[str, Any]) -> CameraFacts:
+    """From the note, if all the cameras' tensors are still the loader's own; else by looking."""
+    notes = [getattr(batch[key], "facts", None) for key in _KEYS]
+    if notes[0] and all(note is notes[0] for note in notes):
+        return CameraFacts(*notes[0])
+    return _facts_of({key: batch[key].detach().cpu().double().numpy() for key in _KEYS})
+
+
+def _facts_of(cameras: Cameras) -> CameraFacts:
+    K, poses, *lenses = (cameras[key] for key in _KEYS)
+    return CameraFacts(
+        has_lens=any(np.nan_to_num(values).any() for values in lenses),
+        has_unknown=bool(np.isnan(K).any() or np.isnan(poses).any()),
+    )
