@@ -22,7 +22,7 @@ def unprojected(depth, K):
     """(H, W, 3), with pixel centres at integers."""
     rows, columns = np.indices(depth.shape)
     pixels = np.stack([columns, rows, np.ones_like(rows)], axis=-1)
-    return pixels @ np.linalg.inv(K.double()).T * depth.numpy()[..., None]
+    return pixels @ np.linalg.inv(K.double().numpy()).T * depth.numpy()[..., None]
 
 
 def test_vggts_points_follow_from_its_depth_and_cameras(yard):
@@ -63,6 +63,25 @@ def test_mapanythings_views_agree_with_themselves_all_around_the_yard(yard):
         assert torch.equal(view["non_ambiguous_mask"], ~batch["sky"][0, time])
         assert view["is_metric_scale"] and view["is_synthetic"]
         assert view["true_shape"].tolist() == [36, 64]
+
+
+def test_the_numbers_are_those_that_the_projects_own_code_gave(yard):
+    """MapAnything's unprojection and VGGT's normalising, on this batch's depth and cameras."""
+    options = {"fields": "rgb depth", "size": (28, 42)}
+    view = interop.mapanything(one_batch(yard, **options))[2]
+    unit = interop.vggt(one_batch(yard, normalise=True, **options))
+
+    pairs = [
+        (view["pts3d"][0, 20, 33], [-2.650174, 0.342031, 0]),
+        (view["depth_along_ray"][0, 20, 33], [5.939205]),
+        (view["camera_pose_quats"][0], [-0.241958, 0.743551, -0.592773, 0.192894]),
+        (unit["world_points"][0, 2, 20, 33], [0.113646, 0.005963, 0.806874]),
+        (unit["depths"][0, 2, 20, 33], 0.466056),
+        (unit["extrinsics"][0, 2, 0], [-0.227202, -0.216997, 0.949364, -0.575116]),
+        (unit["extrinsics"][0, 2, 2], [-0.949364, 0.266576, -0.166270, 0.706517]),
+    ]
+    for found, expected in pairs:
+        np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
 def test_views_and_times_are_flattened_view_by_view(syn4d):
