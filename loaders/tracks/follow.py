@@ -30,29 +30,30 @@ def follow_points(
     count, device = len(faces), faces.device
     first_vertex = torch.arange(count, device=device)[:, None, None] * at_source.shape[1]
     corners = (faces + first_vertex).flatten(0, 1)
-    source, targets = at_source.flatten(0, 1), at_targets.transpose(1, 2).flatten(0, 1)
-    origin, edge1, edge2, cross = _triangles(source, corners)
+    source, targets = at_source.flatten(0, 1), at_targets.transpose(1, 2).contiguous().flatten(0, 1)
+    origin, edge1, edge2 = _edges(source, corners)
+    cross = edge1.cross(edge2, -1)
     area = (cross * cross).sum(-1, keepdim=True)
     normal = _unit(cross)
-    turned = _unit(_triangles(targets, corners)[3]) - normal[:, None]
+    turned = _unit(torch.linalg.cross(*_edges(targets, corners)[1:])).sub_(normal[:, None])
     sound = (area[:, 0] > MIN_AREA_SQUARED) & turned.isfinite().flatten(1).all(dim=1)
     # Dotted with a point's offset from the first corner, these give b1, b2 and the height.
     duals = torch.stack([edge2.cross(cross, -1) / area, cross.cross(edge1, -1) / area, normal], -1)
     frames = torch.cat([origin.where(sound[:, None], torch.nan)[:, None], duals], dim=1)
 
     # A point moves as its triangle's first corner, two edges and normal do, weighted 1, b1, b2, h.
-    moved = [(targets - source[:, None]).index_select(0, corner) for corner in corners.unbind(1)]
-    motions = torch.stack([moved[0], moved[1] - moved[0], moved[2] - moved[0], turned], dim=1)
+    motions = *_edges(targets - source[:, None], corners), turned
 
     face, weights, accepted = _bind(points, layers, frames, views * faces.shape[1])
     rows = (4 * face).view(-1, 1) + torch.arange(4, dtype=face.dtype, device=device)
     # A few times at once: enough to share the look-ups, and few enough to stay in cache.
+    tables = (
+        torch.stack(some, dim=1).nan_to_num_(0, 0, 0).flatten(0, 1)
+        for some in zip(*(m.flatten(1).split(3 * TIMES_AT_ONCE, 1) for m in motions), strict=True)
+    )
     pieces = (
-        functional.embedding_bag(rows, piece.contiguous(), mode="sum", per_sample_weights=weights)
-        for piece in motions.nan_to_num_(0, 0, 0)
-        .flatten(0, 1)
-        .flatten(1)
-        .split(3 * TIMES_AT_ONCE, 1)
+        functional.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+        for table in tables
     )
     return (piece.view(*accepted.shape, piece.shape[1] // 3, 3) for piece in pieces), accepted
 
@@ -84,11 +85,12 @@ def _bind(
     return face, weights.view(-1, 4), accepted
 
 
-def _triangles(vertices: Tensor, corners: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _edges(vertices: Tensor, corners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each triangle's first corner, and the two edges from it."""
     a, b, c = (vertices.index_select(0, corner) for corner in corners.unbind(1))
-    edge1, edge2 = b - a, c - a
-    return a, edge1, edge2, edge1.cross(edge2, -1)
+    return a, b.sub_(a), c.sub_(a)
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    return vectors / (vectors * vectors).sum(-1, keepdim=True).sqrt().clamp(min=1e-6)
+    lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return vectors / lengths.clamp_(min=1e-6)

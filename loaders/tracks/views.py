@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loaders.augment.rows import scale_and_shift
+from loaders.augment.rows import runs_on_cpu, scale_and_shift
 from loaders.projection import projection_of, to_camera
 from shardify.kinds.mapping import Points
 from shardify.lenses.mixture import Forms
@@ -16,6 +17,8 @@ DEPTH_TOLERANCE = 0.004
 """A point is hidden if it lies behind the depth map by more than this share, slope apart."""
 MAX_SLOPE = 0.25
 SLOPE_SHARE = 0.75
+CPU_POINTS_AT_ONCE = 120_000
+"""A whole frame's temporaries would fall out of the cache, and cost fresh pages."""
 
 CAMERA_KEYS = ("K", "lens_model", "lens_parameters", "world_from_camera")
 VIEW_KEYS = ("depth", *CAMERA_KEYS)
@@ -54,25 +57,59 @@ class View:
         # Drawn toward the camera by the tolerance, which changes no point's pixel.
         rotation = self._pose[:, :3, :3, None] / (1 + DEPTH_TOLERANCE)
         shift = -(rotation * self.position[:, :, None]).sum(dim=1)
-        (from_x, from_y, from_z), (x, y, z) = rotation.unbind(1), world.chunk(3, dim=1)
-        points = scale_and_shift(x, from_x, shift, out=torch.empty_like(world))
-        x, y, z = points.addcmul_(from_y, y).addcmul_(from_z, z).unbind(1)
-        u, v, in_view = own.lens.project(torch, x, y, z) if own.lens else (x / z, y / z, None)
-        grid = points.new_empty(len(points), 2, 1, points.shape[2])
-        scale_and_shift(u, own.fx * (2 / width), own.cx * (2 / width) - 1, out=grid[:, 0, 0])
-        scale_and_shift(v, own.fy * (2 / height), own.cy * (2 / height) - 1, out=grid[:, 1, 0])
+        from_x, from_y, from_z = rotation.unbind(1)
+        to_grid = torch.stack([own.fx * (2 / width), own.fy * (2 / height)], dim=1)
+        centre = torch.stack([own.cx * (2 / width), own.cy * (2 / height)], dim=1) - 1
+        nearest = 0 * own.fx  # nothing is in front of an unknown camera
         farthest = self._farthest()[:, None]
-        limit = functional.grid_sample(farthest, grid.movedim(1, -1), "nearest", "zeros", False)
-        in_front = z > 0 * own.fx  # nothing is in front of an unknown camera
-        seen = (z <= limit[:, 0, 0]).logical_and_(in_front)
-        return seen if in_view is None else seen.logical_and_(in_view)
+
+        seen = world.new_empty(len(world), world.shape[2], dtype=torch.bool)
+        at_once = _points_at_once(world)
+        for some, room in zip(world.split(at_once, 2), seen.split(at_once, 1), strict=True):
+            x, y, z = some.chunk(3, dim=1)
+            points = scale_and_shift(x, from_x, shift, out=some.new_empty(some.shape))
+            z = points.addcmul_(from_y, y).addcmul_(from_z, z)[:, 2]
+            if own.lens:
+                u, v, in_view = own.lens.project(torch, *points.unbind(1))
+                grid = torch.stack([u, v], dim=1)
+            else:
+                grid = points[:, :2].div_(z[:, None])
+            grid = scale_and_shift(grid, to_grid, centre, out=grid)[:, :, None].movedim(1, -1)
+            limit = functional.grid_sample(farthest, grid, "nearest", "zeros", False)[:, 0, 0]
+            _lies_between(nearest, z, limit, out=room)
+            if own.lens:
+                room.logical_and_(in_view)
+        return seen
 
     def _farthest(self) -> Tensor:
         """How deep a point in each pixel may lie and still be on the surface seen there."""
-        depth = self.depth
-        padded = functional.pad(depth, (1, 1, 1, 1))
-        across = (padded[:, 1:-1, 1:] - padded[:, 1:-1, :-1]).abs_()
-        down = (padded[:, 1:, 1:-1] - padded[:, :-1, 1:-1]).abs_()
-        slope = torch.minimum(across[..., 1:], across[..., :-1])
-        slope = slope.add_(torch.minimum(down[:, 1:], down[:, :-1])).minimum(depth * MAX_SLOPE)
-        return torch.add(depth, slope, alpha=SLOPE_SHARE / (1 + DEPTH_TOLERANCE), out=slope)
+        height, width = self.depth.shape[1:]
+        farthest = torch.empty_like(self.depth)
+        rows = max(1, _points_at_once(self.depth.flatten(1)) // width)
+        for top in range(0, height, rows):
+            margins = 1, 1, int(top == 0), int(top + rows >= height)
+            band = functional.pad(self.depth[:, max(0, top - 1) : top + rows + 1], margins)
+            depth = band[:, 1:-1, 1:-1]
+            across = (band[:, 1:-1, 1:] - band[:, 1:-1, :-1]).abs_()
+            down = (band[:, 1:, 1:-1] - band[:, :-1, 1:-1]).abs_()
+            slope = torch.minimum(across[..., 1:], across[..., :-1])
+            slope.add_(torch.minimum(down[:, 1:], down[:, :-1]))
+            torch.minimum(slope, depth * MAX_SLOPE, out=slope)
+            share = SLOPE_SHARE / (1 + DEPTH_TOLERANCE)
+            torch.add(depth, slope, alpha=share, out=farthest[:, top : top + rows])
+        return farthest
+
+
+def _points_at_once(points: Tensor) -> int:
+    """Of each of the (N, ..., P)."""
+    return max(
+        1, CPU_POINTS_AT_ONCE // len(points) if runs_on_cpu(points.device) else points.shape[-1]
+    )
+
+
+def _lies_between(above: Tensor, values: Tensor, at_most: Tensor, *, out: Tensor) -> None:
+    if runs_on_cpu(values.device):  # where NumPy compares five times as fast
+        low, own, high = above.numpy(), values.numpy(), at_most.numpy()
+        np.logical_and(low < own, own <= high, out=out.numpy())
+    else:
+        torch.logical_and(above < values, values <= at_most, out=out)
