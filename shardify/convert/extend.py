@@ -13,7 +13,7 @@ from shardify.format import Manifest
 from shardify.format.manifest import FORMAT_VERSION
 from shardify.format.schema import Schema
 from shardify.sources import SourceError
-from shardify.sources.base import stand_in_for
+from shardify.sources.base import stand_ins_for
 
 
 def new_scenes(job: Job, manifest: Manifest) -> set[str]:
@@ -60,7 +60,7 @@ def extend(job: Job, manifest: Manifest, names: Collection[str]) -> Manifest:
     if bad and not job.options.skip_bad:
         raise bad_scenes(bad, len(names))
     _check_meshes(manifest, results)
-    replaced = {*names, *map(stand_in_for, names)}
+    replaced = set(names).union(*map(stand_ins_for, names))
     skipped = {name: cause for name, cause in manifest.skipped.items() if name not in replaced}
     return write_manifest(job, results, skipped | bad, manifest)
 

@@ -13,7 +13,7 @@ from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
 from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD
-from shardify.sources.base import stand_in_for
+from shardify.sources.base import stand_ins_for
 from shardify.sources.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, Store
 
@@ -56,10 +56,9 @@ class Identity(msgspec.Struct, frozen=True):
             if before[key] != after[key]
         ]
         for name, split in now.scenes.items():
-            was = self.scenes.get(name) or self.scenes.get(stand_in_for(name))
-            if was is None:
+            if name not in self.scenes and self.scenes.keys().isdisjoint(stand_ins_for(name)):
                 return [*found, f"the scene {name} is new"]
-            if was != split:
+            if (was := self.scenes.get(name, split)) != split:
                 return [*found, f"{name} was in {was}, now in {split}"]
         return found
 

@@ -26,7 +26,7 @@ from shardify.format.dataset import read_manifest
 from shardify.format.fields import field_of
 from shardify.format.manifest import MANIFEST, UNFINISHED, missing_files
 from shardify.sources import Source
-from shardify.sources.base import stand_in_for
+from shardify.sources.base import stand_ins_for
 from shardify.storage import FileInfo, Store
 
 
@@ -110,7 +110,7 @@ def _skipped(job: Job, manifest: Manifest) -> set[str]:
     return {
         name
         for name in new_scenes(job, manifest)
-        if name in manifest.skipped or stand_in_for(name) in manifest.skipped
+        if name in manifest.skipped or manifest.skipped.keys() & stand_ins_for(name)
     }
 
 

@@ -1,8 +1,9 @@
 """One adapter per dataset. A module here that subclasses `Release` is found by itself."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from shardify.common.errors import SettingError
 from shardify.common.registry import Registry
@@ -42,11 +43,18 @@ def open_source(location: Location, name: str | None = None) -> Source:
     releases = RELEASES.all()
     if name is not None and name not in releases:
         raise SettingError(f"--source {name} is unknown. Choose one of {', '.join(releases)}.")
-    store = open_store(location)
-    files = [file for file in store.list_files() if not is_clutter(file.path)]
+    store, files = _listed(open_store(location))
     if not files:
         raise SourceError(f"{store.url} is not a folder with files in it. Check the path.")
     return releases[name](store, files) if name else _detect(store, files)
+
+
+def _listed(store: Store) -> tuple[Store, list[FileInfo]]:
+    """One local file, such as a zip, counts as a folder that holds nothing else."""
+    if not store.remote and os.path.isfile(path := Path(store.url)):  # noqa: PTH113  (never raises)
+        stat = path.stat()
+        return open_store(path.parent), [FileInfo(path.name, stat.st_size, stat.st_mtime)]
+    return store, [file for file in store.list_files() if not is_clutter(file.path)]
 
 
 def _detect(store: Store, files: Sequence[FileInfo]) -> Source:

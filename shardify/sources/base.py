@@ -27,9 +27,10 @@ UNLISTED = "/*"
 """Ends the name of a bad scene that stands for all those in a file that cannot be listed."""
 
 
-def stand_in_for(name: str) -> str:
-    """The name under which the scene is known while its file cannot be listed."""
-    return name.rpartition("/")[0] + UNLISTED
+def stand_ins_for(name: str) -> set[str]:
+    """The names under which the scene may be known while its file cannot be listed."""
+    parts = name.split("/")
+    return {"/".join(parts[:count]) + UNLISTED for count in range(1, len(parts) + 1)}
 
 
 class SourceError(ShardifyError):

@@ -5,7 +5,7 @@ import posixpath
 import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 
 from shardify.common.arrays import Size
 from shardify.sources.base import (
+    UNLISTED,
     BadSceneError,
     LazyFrame,
     Release,
@@ -97,8 +98,8 @@ class Captures(Release):
     @classmethod
     def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
         tree = Tree.peeked(store, files)
-        taken = {_place(found) for other in cls.gives_way_to for found in other.find(tree)}
-        labels = [found.label for found in cls.find(tree) if _place(found) not in taken]
+        taken = {_place(found.home) for other in cls.gives_way_to for found in other.find(tree)}
+        labels = [found.label for found in cls.find(tree) if _place(found.home) not in taken]
         return next((label for label in labels[:LABELS_PEEKED] if cls._signed(tree, label)), None)
 
     @classmethod
@@ -113,26 +114,24 @@ class Captures(Release):
 
     def scenes(self, request: Request) -> Iterator[Scene]:
         tree = Tree.listed(self.store, self.files, partial(_may_matter, request))
-        chosen = [found for found in self.find(tree) if _may_be_selected(tree, found, request)]
-        listed = list(each(self.store, partial(self._scenes_of, tree, request), chosen))
-        outcomes = list(zip(chosen, listed, strict=True))
-        sound = {_place(found) for found, outcome in outcomes if isinstance(outcome, list)}
+        captures = self.find(tree)
+        homes = {found.home for found in captures}
+        bad = {_spoiled_by(file, homes): (file.path, error) for file, error in tree.broken.items()}
+        chosen = [f for f in captures if _is_chosen(tree, f, request) and f.home not in bad]
+        listed = each(self.store, partial(self._scenes_of, tree, request), chosen)
+        outcomes = dict(zip(chosen, listed, strict=True))
+        sound = {_place(f.home) for f, outcome in outcomes.items() if isinstance(outcome, list)}
         left_out = []
-        for found, outcome in outcomes:
+        for found, outcome in outcomes.items():
             if isinstance(outcome, list):
                 yield from outcome
-            elif isinstance(outcome, NoPicturesError) and _place(found) in sound:
+            elif isinstance(outcome, NoPicturesError) and _place(found.home) in sound:
                 left_out.append(found.label)
             else:
-                yield Scene.bad(
-                    tree.name_of(found.name),
-                    outcome,
-                    fields=("rgb",),
-                    split=None if _place(found) else "train",
-                    split_id=tree.name_of(_place(found)),
-                    files=tree.part(tree.below(found.home)).stored_files(),
-                )
-        yield from tree.unlisted_scenes()
+                yield _unlisted(tree, found, outcome)
+        for home, (path, error) in bad.items():
+            if _is_chosen(tree, found := Found(path, home, home), request):
+                yield _unlisted(tree, found, error)
         if left_out:
             message = "Other versions of a capture left out, for lack of pictures: %d, such as %s."
             log.warning(message, len(left_out), left_out[0])
@@ -146,7 +145,7 @@ class Captures(Release):
             return error.with_traceback(None)
         asked = _Reading(request.fields, request.ordered, request.covisibility)
         part = tree.part([*capture.labels, *_paths(capture.photos, asked)])
-        name, place = tree.name_of(found.name), capture.place or _place(found)
+        name, place = tree.name_of(found.name), capture.place or _place(found.home)
         scenes = []
         for suffix, photos in groups.items():
             maps = {role for p in photos for role, path in p.maps.items() if path in part}
@@ -180,12 +179,30 @@ def smaller_copies(tree: Tree, folder: str) -> Iterator[tuple[str, int]]:
     return ((name, factor) for name, factor in names if tree.below(name))
 
 
-def _place(found: Found) -> str:
-    return _STAGES.sub("", f"/{found.home}")[1:]
+def _place(home: str) -> str:
+    return _STAGES.sub("", f"/{home}")[1:]
 
 
-def _may_be_selected(tree: Tree, found: Found, request: Request) -> bool:
-    name, place = tree.name_of(found.name), tree.name_of(_place(found))
+def _spoiled_by(broken_zip: FileInfo, homes: Container[str]) -> str:
+    """Its own folder, or that of the capture of which it is a part, as `masks.zip` is."""
+    parent, name = posixpath.split(folder := posixpath.splitext(broken_zip.path)[0])
+    is_part = name in ("sparse", "colmap") or (parent in homes and _PART.fullmatch(name))
+    return parent if is_part else folder
+
+
+def _unlisted(tree: Tree, found: Found, error: BadSceneError) -> Scene:
+    """Stands for however many scenes the capture has."""
+    return Scene.bad(
+        tree.name_of(found.name) + UNLISTED,
+        error,
+        fields=("rgb",),
+        split_id=tree.name_of(_place(found.home)),
+        expected_frames=0,
+    )
+
+
+def _is_chosen(tree: Tree, found: Found, request: Request) -> bool:
+    name, place = tree.name_of(found.name), tree.name_of(_place(found.home))
     return request.selects(name, place) or request.may_select(f"{name}/")
 
 

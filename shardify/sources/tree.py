@@ -116,7 +116,8 @@ class Tree:
     def unlisted_scenes(self) -> Iterator[Scene]:
         """One bad scene for each zip that could not be listed."""
         for file, error in self.broken.items():
-            yield Scene.bad(_folder_of(file) + UNLISTED, error, fields=("rgb",), files=[file])
+            name = _folder_of(file)
+            yield Scene.bad(name + UNLISTED, error, fields=("rgb",), files=[file], split_id=name)
 
     def name_of(self, folder: str) -> str:
         """A scene's name: its folder, or the root's own name if it is the root."""
