@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from shardify.convert.closures import remade
-from shardify.format.index import checksum
-from shardify.sources import BadSceneError, Camera, Frame
+from shardify.convert.watching import COPIED_BYTES, Watch
+from shardify.sources import Camera, Frame
 from shardify.sources.base import LazyFrame
 
-COPIED_BYTES = 2**23
-"""A larger array that a callable holds may be a whole video, too much to copy for each frame."""
 FEW_ITEMS = 64
 _UNCHANGING = (int, float, str, bytes, type, ModuleType)
 
@@ -62,31 +60,30 @@ def _copied(value: Any, copy_item: Callable[[Any], Any] | None = None) -> Any:
 class _BoundCall:
     """A call with its arguments and its closure's variables as they are now.
 
-    Other objects that it holds cannot be copied, so their arrays are watched instead.
+    Other objects that it holds cannot be copied, nor can globals, so they are watched instead.
     """
 
     def __init__(self, call: Callable[[], Frame]) -> None:
         self._functions: dict[FunctionType, Any] = {}
-        self._watched: list[tuple[object, str, int | None]] = []
+        self._reached: list[FunctionType] = []
+        self._owners: list[object] = []
         self._call = self._bound(call)
+        self._watch = Watch(self._reached, self._owners)
 
     def __call__(self) -> Any:
         frame = self._call()
-        for owner, name, digest in self._watched:
-            if _digest(getattr(owner, name, None)) != digest:
-                raise BadSceneError(
-                    f"{type(owner).__name__}.{name} changed while a callable that may read it was "
-                    "waiting. Pass it as an argument, or yield the Frame itself"
-                )
+        self._watch.check()
         return frame
 
     def _bound(self, value: Any) -> Any:
         if value is None or isinstance(value, _UNCHANGING):
             return value
         if isinstance(value, partial):
+            function = self._bound(value.func)
             keywords = {name: self._bound(item) for name, item in value.keywords.items()}
-            return partial(self._bound(value.func), *map(self._bound, value.args), **keywords)
+            return partial(function, *map(self._bound, value.args), **keywords)
         if isinstance(value, FunctionType):
+            self._reached.append(value)
             return self._bound_function(value)
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
@@ -96,7 +93,10 @@ class _BoundCall:
             raise _CannotCopyError
         if isinstance(value, Frame | Camera) or _holds_numbers(value):
             return _copied(value, self._bound)
-        self._watch(value.__self__ if isinstance(value, MethodType) else value)
+        method = value.__func__ if isinstance(value, MethodType) else type(value).__call__
+        if isinstance(method, FunctionType):
+            self._reached.append(method)
+        self._owners.append(value.__self__ if isinstance(value, MethodType) else value)
         return value
 
     def _bound_function(self, function: FunctionType) -> Any:
@@ -115,17 +115,6 @@ class _BoundCall:
         with suppress(ValueError):  # a variable that has no value yet
             return CellType(self._bound(cell.cell_contents))
         return cell
-
-    def _watch(self, owner: object) -> None:
-        for name, value in list(getattr(owner, "__dict__", {}).items()):
-            if (digest := _digest(value)) is not None:
-                self._watched.append((owner, name, digest))
-
-
-def _digest(value: Any) -> int | None:
-    if isinstance(value, np.ndarray) and value.nbytes <= COPIED_BYTES:
-        return checksum(value.tobytes())
-    return None
 
 
 def _is_array_like(value: Any) -> bool:
