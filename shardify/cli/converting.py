@@ -82,6 +82,10 @@ def convert(
         str | None,
         Option(metavar="KIND", help="Such as influx-synth.  [default: detected]"),
     ] = None,
+    layout: Annotated[
+        str | None,
+        Option(metavar="FILE.yaml|NAME", help="Describes any other tree; or such as cut3r:spring."),
+    ] = None,
     scratch: Scratch = None,
     public: Public = False,
     allow_restricted: Restricted = False,

@@ -3,7 +3,8 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,41 @@ def encode_record(values: Mapping[str, ArrayLike]) -> bytes:
 
 
 def decode_record(data: bytes | memoryview) -> dict[str, Array]:
+    record = LazyRecord(data)
+    record.check_size(record)
+    return dict(record)
+
+
+class LazyRecord(Mapping[str, Array]):
+    """Decodes only the keys that are asked for, so one that is pickled or huge does no harm."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        with _unzipping():
+            self._archive = zipfile.ZipFile(io.BytesIO(data))
+        self._members = {m.filename.removesuffix(".npy"): m for m in self._archive.infolist()}
+
+    def check_size(self, keys: Iterable[str]) -> None:
+        if sum(self._members[key].file_size for key in keys) > MAX_RECORD_BYTES:
+            raise ValueError(f"it unpacks to more than the limit, {MAX_RECORD_BYTES:,} bytes")
+
+    def __getitem__(self, key: str) -> Array:
+        self.check_size([key])
+        with _unzipping():
+            return decode_array(self._archive.read(self._members[key]))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+@contextmanager
+def _unzipping() -> Iterator[None]:
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_RECORD_BYTES:
-                raise ValueError(f"it unpacks to more than the limit, {MAX_RECORD_BYTES:,} bytes")
-            return {
-                name.removesuffix(".npy"): decode_array(archive.read(name))
-                for name in archive.namelist()
-            }
+        yield
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise ValueError(f"it is not a readable npz file ({error})") from None

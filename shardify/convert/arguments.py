@@ -13,9 +13,11 @@ from shardify.format import Credit
 from shardify.sources import Source, SourceError, open_source
 
 
-def checked_source(given: object, kind: str | None) -> Source:
+def checked_source(given: object, kind: str | None, layout: str | None) -> Source:
     if isinstance(given, str | os.PathLike):
-        return open_source(given, kind)
+        return open_source(given, kind, layout)
+    if layout is not None:
+        raise SettingError("--layout describes a tree of files. Give SOURCE as a path or a URL.")
     if isinstance(given, type) and issubclass(given, Source):
         raise SettingError(f"SOURCE is a class. Pass an instance of it: {given.__name__}(...).")
     if not isinstance(given, Source):

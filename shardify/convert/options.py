@@ -27,6 +27,7 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str | None = None
+    layout: str | None = None
     fields: str | tuple[str, ...] | None = None
     scenes: str | tuple[str, ...] | None = None
     shard_size: int | float | str = "1GB"
@@ -112,6 +113,8 @@ def load_options(config: Location | Mapping[str, Any] | None, given: Mapping[str
         options.part_numbers,
         array_codec(options.arrays),
     )  # refuse bad ones now
+    if options.layout is not None and options.source:
+        raise SettingError("--layout and --source both say what SOURCE is. Drop one of them.")
     if options.png == "keep" and options.max_side:
         raise SettingError(
             "--png keep cannot keep a PNG that --max-side resizes. Drop one of them."

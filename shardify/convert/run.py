@@ -53,7 +53,7 @@ def convert(
     settings = load_options(config, options)
     check_place("DEST", dest)
     try:
-        opened = checked_source(source, settings.source)
+        opened = checked_source(source, settings.source, settings.layout)
         scenes = chosen_scenes(opened, settings)
     except OSError as error:
         raise blame(error, "the source's list of scenes") from error

@@ -21,6 +21,7 @@ from shardify.sources.base import (
 )
 from shardify.sources.dataset import DatasetSource
 from shardify.sources.files import is_clutter
+from shardify.sources.layout import LayoutSource, load_layout
 from shardify.storage import FileInfo, Location, Store, open_store
 
 __all__ = [
@@ -38,14 +39,17 @@ __all__ = [
 RELEASES: Registry[Release] = Registry(Release, __name__, "source")
 
 
-def open_source(location: Location, name: str | None = None) -> Source:
-    """The release that is named, or else the release or dataset that the files show."""
+def open_source(location: Location, name: str | None = None, layout: str | None = None) -> Source:
+    """The tree that `layout` describes, the release that is named, or what the files show."""
+    described = None if layout is None else load_layout(layout)  # before a listing of minutes
     releases = RELEASES.all()
     if name is not None and name not in releases:
         raise SettingError(f"--source {name} is unknown. Choose one of {', '.join(releases)}.")
     store, files = _listed(open_store(location))
     if not files:
         raise SourceError(f"{store.url} is not a folder with files in it. Check the path.")
+    if described:
+        return LayoutSource(store, files, described)
     return releases[name](store, files) if name else _detect(store, files)
 
 
@@ -78,5 +82,6 @@ def _detect(store: Store, files: Sequence[FileInfo]) -> Source:
     raise SourceError(
         f"{store.url} holds no release that shardify knows. It has {held} files, such as "
         f"{files[0].path}, and none of these:{sought}\n"
-        "Give the folder that you downloaded a release to, or name its kind with --source."
+        "Give the folder that you downloaded a release to, name its kind with --source, or "
+        "describe its files with --layout."
     )

@@ -83,8 +83,18 @@ def read_depth(data: bytes) -> Array:
     return depth
 
 
-def read_mask(data: bytes) -> Array:
-    """(H, W) bool: where it is not black. Of a JPEG, whose black is never exact, where light."""
+def unpack_bgra_floats(samples: Array) -> Array:
+    """Blue, green, red and alpha are the bytes of a little-endian float32."""
+    if samples.dtype != np.uint8 or samples.shape[2:] != (4,):
+        raise ValueError("it is not an 8-bit RGBA PNG, whose four bytes would be the depth")
+    packed = samples.copy()
+    packed[..., 0], packed[..., 2] = samples[..., 2], samples[..., 0]
+    depth: Array = packed.view("<f4")[..., 0]
+    return depth
+
+
+def read_mask(data: bytes, least: float | None = None) -> Array:
+    """(H, W) bool: where it reaches `least`, or else is not black, which in a JPEG is not exact."""
     if data.startswith(NPY_SIGNATURE):
         levels = decode_array(data)
     else:
@@ -94,7 +104,9 @@ def read_mask(data: bytes) -> Array:
     if levels.ndim not in (2, 3) or levels.dtype.kind not in "biuf":
         raise ValueError(f"it is {levels.dtype} of shape {levels.shape}, not a mask")
     check_frame_size(*levels.shape[:2])
-    is_set: Array = levels >= HALF if is_jpeg(data) else levels != 0
+    if least is None or levels.dtype == bool:
+        least = HALF if is_jpeg(data) else None
+    is_set: Array = levels != 0 if least is None else levels >= least
     return is_set if is_set.ndim == 2 else np.asarray(is_set.any(axis=2))
 
 

@@ -32,6 +32,7 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.files import Entry, stored_entry
+from shardify.sources.pictures import unpack_bgra_floats
 from shardify.sources.poses import in_our_axes, pose_of_quaternion
 from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_digest, split_by_rank
 from shardify.sources.tree import ZIPS_PEEKED
@@ -442,17 +443,7 @@ def _decode(name: str, place: str, data: bytes) -> dict[str, Array]:
     samples = decode_png_samples(data)
     if name == "flow":
         return _unpack_flow(samples)
-    return {name: _unpack_depth(samples) if name == "depth" else samples}
-
-
-def _unpack_depth(samples: Array) -> Array:
-    """Blue, green, red and alpha are the bytes of a little-endian float32."""
-    if samples.dtype != np.uint8 or samples.shape[2:] != (4,):
-        raise ValueError("it is not the 8-bit RGBA PNG in which TartanAir packs depth")
-    packed = samples.copy()
-    packed[..., 0], packed[..., 2] = samples[..., 2], samples[..., 0]
-    depth: Array = packed.view("<f4")[..., 0]
-    return depth
+    return {name: unpack_bgra_floats(samples) if name == "depth" else samples}
 
 
 def _unpack_flow(samples: Array) -> dict[str, Array]:

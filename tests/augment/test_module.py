@@ -98,7 +98,9 @@ def test_every_way_to_give_a_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.stem
+    "path",
+    [path for kind in ("augment", "convert") for path in sorted(ROOT.glob(f"configs/{kind}/*"))],
+    ids=lambda path: path.stem,
 )
 def test_shipped_configs_load(path):
     if path.parent.name == "convert":

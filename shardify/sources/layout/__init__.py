@@ -1,0 +1,6 @@
+"""Any tree of files, as a YAML file describes it."""
+
+from shardify.sources.layout.loading import load_layout
+from shardify.sources.layout.source import LayoutSource
+
+__all__ = ["LayoutSource", "load_layout"]

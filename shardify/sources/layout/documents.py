@@ -1,0 +1,94 @@
+"""The small files beside the pictures: npz, npy, JSON and text. A ValueError says what is wrong."""
+
+import csv
+import json
+import posixpath
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardify.codecs.npy import decode_array
+from shardify.codecs.npz import LazyRecord
+
+KEYS_SHOWN = 12
+PICKLES = (".pkl", ".pickle", ".pt", ".pth")
+
+
+class AbsentKeyError(ValueError):
+    pass
+
+
+class Text(NamedTuple):
+    lines: list[tuple[int, str]]
+    """With their numbers; without comments and empty ones."""
+
+
+def parse(path: str, data: bytes) -> Any:
+    suffix = posixpath.splitext(path)[1].lower()
+    if suffix in PICKLES:
+        raise ValueError("it is a pickle, and those are never loaded; save it as npz or JSON")
+    if suffix == ".npz":
+        return LazyRecord(data)
+    if suffix == ".npy":
+        return decode_array(data)
+    if suffix == ".json":
+        try:
+            return json.loads(data)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+    try:
+        lines = data.decode("utf-8-sig").splitlines()
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text, nor named .npz, .npy or .json") from None
+    stripped = (line.partition("#")[0].strip() for line in lines)
+    return Text([(number, line) for number, line in enumerate(stripped, start=1) if line])
+
+
+def words_of(line: str) -> list[str]:
+    """One separator to a line, so that a decimal comma is refused, and never splits a number."""
+    if not (separator := next((mark for mark in ";," if mark in line), None)):
+        return [word.strip('"') for word in line.split()]
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(error) from None
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return [cell.strip() for cell in cells]
+
+
+def pick(document: Any, key: str) -> Any:
+    """`a/b` is b in a, `a/0` its first item, and `a/*/b` the b of each of its items."""
+    if not key:
+        if isinstance(document, Mapping):
+            raise ValueError(f"it has the keys {_keys(document)}; name one with `key`")
+        return document
+    if isinstance(document, Mapping) and key in document:
+        return document[key]
+    step, _, rest = key.partition("/")
+    is_list = isinstance(document, list) or (isinstance(document, np.ndarray) and document.ndim)
+    if is_list and step == "*":
+        return [pick(item, rest) for item in document]
+    if is_list and step.isdecimal() and int(step) < len(document):
+        return pick(document[int(step)], rest)
+    if isinstance(document, Mapping) and step in document:
+        return pick(document[step], rest)
+    held = f"only {_keys(document)}" if isinstance(document, Mapping) else "nor any other there"
+    raise AbsentKeyError(f"it has no key {step!r}, {held}")
+
+
+def names_in(document: Any, key: str) -> list[str]:
+    """A list of names: one to a line, or an array."""
+    listed = pick(document, key)
+    if isinstance(listed, Text):
+        return [line for _, line in listed.lines]
+    names = listed.tolist() if isinstance(listed, np.ndarray) else listed
+    if not isinstance(names, list) or not all(isinstance(n, str | bytes | int) for n in names):
+        raise ValueError("it is not a list of names")
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+
+
+def _keys(document: Mapping[str, Any]) -> str:
+    keys = list(document)
+    return ", ".join(keys[:KEYS_SHOWN]) + " and more" * (len(keys) > KEYS_SHOWN) or "none"

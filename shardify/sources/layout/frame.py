@@ -1,0 +1,122 @@
+"""One frame from its files: the picture, depth as z with its sky, and the masks."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardify.codecs.png import decode_png_samples
+from shardify.common.arrays import Array, Size
+from shardify.lenses import LENSES
+from shardify.lenses.projection import Projection
+from shardify.sources.base import Camera, Frame, reading
+from shardify.sources.files import Entry
+from shardify.sources.layout.cameras import for_picture
+from shardify.sources.layout.vocabulary import FIELD_OF_MASK, Depth, Layout
+from shardify.sources.pictures import (
+    fitted,
+    nearest,
+    read_depth,
+    read_mask,
+    read_picture,
+    unpack_bgra_floats,
+)
+
+MAX_ASPECT_ERROR = 0.05
+
+
+def read_frame(
+    layout: Layout, files: Mapping[str, Entry], camera: Camera, size: Size | None, factor: float
+) -> Frame:
+    """`files` are by the layout's keys. `factor` is the frame's `depth.times`."""
+    origin = files["rgb"].place
+    with reading(origin):
+        picture = read_picture(files["rgb"].read())
+        camera = for_picture(camera, layout.intrinsics, picture.size)
+    masks = {}
+    for name in layout.masks.patterns:
+        if entry := files.get(f"masks.{name}"):
+            with reading(entry.place):
+                mask = read_mask(entry.read(), layout.masks.light_from)
+                masks[name] = _of_same_view(mask, picture.size)
+    arrays = _stored_masks(masks, picture.transparent, picture.size)
+    if layout.depth and (entry := files.get("depth")):
+        with reading(entry.place), np.errstate(all="ignore"):
+            stored = _of_same_view(_stored_depth(layout, layout.depth, entry.read()), picture.size)
+            if layout.depth.measures == "ray":
+                scale = factor * _z_of_rays(camera, stored.shape, picture.size)
+                arrays["depth"] = _depth(layout.depth, stored, masks, scale)
+            else:
+                arrays["depth"] = _depth(layout.depth, stored, masks, factor)
+    return Frame(picture.rgb, camera, arrays, size=size, origin=origin)
+
+
+def _of_same_view(array: Array, picture: Size) -> Array:
+    """A layout cannot say that a map is squeezed, so another shape means another view."""
+    if abs(array.shape[0] * picture[1] / (array.shape[1] * picture[0]) - 1) > MAX_ASPECT_ERROR:
+        raise ValueError(
+            f"its (H, W) is {array.shape}, which is no scale of the picture's {picture}"
+        )
+    return fitted(array, picture)
+
+
+def _stored_masks(
+    masks: Mapping[str, Array], transparent: Array | None, size: Size
+) -> dict[str, Array]:
+    fields = {} if transparent is None else {"ignore": transparent}
+    for name, field in FIELD_OF_MASK.items():
+        if name in masks:
+            mask = nearest(masks[name], size)
+            fields[field] = fields.get(field, False) | (~mask if name == "keep" else mask)
+    return fields
+
+
+def _stored_depth(layout: Layout, section: Depth, data: bytes) -> Array:
+    stored = unpack_bgra_floats(decode_png_samples(data)) if section.packing else read_depth(data)
+    if stored.dtype.kind != "f" and section.unit == 1 and layout.metric and not section.times:
+        raise ValueError(
+            f"it holds {stored.dtype}, and whole metres are unlikely; correct `depth.unit`"
+        )
+    return stored
+
+
+def _depth(
+    section: Depth, stored: Array, masks: Mapping[str, Array], scale: float | Array
+) -> Array:
+    """In the layout's unit: 0 where unknown, and +inf for sky. Integers stay so if they can."""
+    size = len(stored), stored.shape[1]
+    has_sky = section.sky_from != "never" or section.sky_value is not None or "sky" in masks
+    is_scaled = section.times is not None or section.measures == "ray"
+    is_whole = stored.dtype.kind != "f"
+    if is_scaled or stored.itemsize > 4 or (is_whole and (has_sky or section.unit == 1)):
+        depth = (stored * np.asarray(scale, np.float64)).astype(np.float32)
+    else:
+        depth = stored.copy()
+
+    # Half floats would round the limits that they are compared with.
+    values = stored.astype(np.float32) if stored.dtype == np.float16 else stored
+    known = (depth > 0) & np.isfinite(depth)
+    if section.unknown_from is not None:
+        known &= values < section.unknown_from
+    depth[~known] = 0
+    if section.sky_from != "never":
+        depth[values >= section.sky_from] = np.inf
+    if section.sky_value is not None:
+        depth[values == section.sky_value] = np.inf
+    if "bad_depth" in masks:
+        depth[nearest(masks["bad_depth"], size)] = 0
+    if "good_depth" in masks:
+        depth[~nearest(masks["good_depth"], size)] = 0
+    if "sky" in masks:  # last, since stereo marks the sky as bad too
+        depth[nearest(masks["sky"], size)] = np.inf
+    return depth
+
+
+def _z_of_rays(camera: Camera, size: tuple[int, ...], picture: Size) -> Array:
+    """Of the unit ray through each pixel of a map. NaN where the lens gives none."""
+    (fx, _, cx), (_, fy, cy), _ = np.asarray(camera.K).tolist()
+    lens = LENSES.find(camera.lens).from_padded([*np.asarray(camera.distortion), *np.zeros(4)])
+    is_pinhole = camera.lens == "opencv" and not np.any(camera.distortion)
+    projection = Projection(np, fx, fy, cx, cy, None if is_pinhole else lens)
+    rows, columns = ((np.arange(n) + 0.5) * full / n for n, full in zip(size, picture, strict=True))
+    x, y, z = projection.unproject(*np.meshgrid(columns, rows))
+    return np.asarray(z / np.sqrt(x * x + y * y + z * z))

@@ -1,0 +1,80 @@
+"""Globs with named parts, such as `rgb/{frame}.{png,jpg}`, and the order of what they name."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+FRAME, VIEW, PLACE = "frame", "view", "place"
+"""The placeholders that have a meaning of their own."""
+MAX_WILDCARDS = 10
+"""Each may multiply the time that a path takes to fail."""
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z]\w*)\}", re.ASCII)
+_TOKEN = re.compile(r"(\{[^{}/]*\}|\*+|[?{}])")
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+
+
+def placeholders(pattern: str) -> list[str]:
+    return list(dict.fromkeys(_PLACEHOLDER.findall(pattern)))
+
+
+def filled(pattern: str, values: Mapping[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), pattern)
+
+
+def is_plain(name: str) -> bool:
+    return not _TOKEN.search(name)
+
+
+def parts_of(pattern: str) -> list[str]:
+    """Its folders and its last name. Windows' separators count too."""
+    return [part for part in re.split(r"[/\\]", pattern) if part not in ("", ".")]
+
+
+def compiled(pattern: str, folders: str = "") -> re.Pattern[str]:
+    """For whole paths. The group `_folder` is the part that `folders` matched, with its `/`.
+
+    A ValueError says what is wrong with a pattern.
+    """
+    if len(_TOKEN.findall(f"{folders}/{pattern}")) > MAX_WILDCARDS:
+        raise ValueError(f"it has more than {MAX_WILDCARDS} wildcards and placeholders")
+    seen: set[str] = set()
+    above = "".join(
+        "(?:[^/]+/)*" if part == "**" else f"{_expression(part, seen)}/"
+        for part in parts_of(folders)
+    )
+    below = "/".join(_expression(part, seen) for part in parts_of(pattern))
+    return re.compile(f"(?P<_folder>{above}){below}")
+
+
+def _expression(name: str, seen: set[str]) -> str:
+    pieces = []
+    for token in _TOKEN.split(name):
+        if found := _PLACEHOLDER.fullmatch(token):
+            pieces.append(f"(?P={found[1]})" if found[1] in seen else f"(?P<{found[1]}>[^/]+?)")
+            seen.add(found[1])
+        elif is_plain(token):
+            pieces.append(re.escape(token))
+        elif token in ("*", "?"):
+            pieces.append("[^/]*" if token == "*" else "[^/]")
+        elif token.startswith("**"):
+            raise ValueError("`**` stands only for whole folders, and only in `scenes`")
+        elif "," in token and is_plain(token[1:-1]):
+            choices = (re.escape(choice.strip()) for choice in token[1:-1].split(","))
+            pieces.append(f"(?:{'|'.join(choices)})")
+        else:
+            raise ValueError(
+                f"`{token}` is neither a placeholder such as {{frame}}, which matches any number "
+                "of digits, nor a choice such as {png,jpg}"
+            )
+    return "".join(pieces)
+
+
+def natural_order(name: str) -> tuple[list[str | Decimal], str]:
+    """2 comes before 10; and 0.25 before 0.5, since frames are often named by their time."""
+    pieces = _NUMBER.split(name)
+    return [Decimal(piece) if n % 2 else piece for n, piece in enumerate(pieces)], name
+
+
+def number_of(name: str) -> Decimal | None:
+    return Decimal(name) if _NUMBER.fullmatch(name) else None

@@ -1,0 +1,216 @@
+"""Reading one scene: its list of frames, their cameras, and what is missing."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardify.common.arrays import Array, Size
+from shardify.sources.base import BadSceneError, Camera, LazyFrame, SceneDetails, reading
+from shardify.sources.layout import pairing
+from shardify.sources.layout.cameras import lens_of, pose_of
+from shardify.sources.layout.documents import AbsentKeyError, names_in, parse, pick
+from shardify.sources.layout.finding import ALL_FRAMES, Found, Matches
+from shardify.sources.layout.frame import read_frame
+from shardify.sources.layout.patterns import FRAME, filled, placeholders
+from shardify.sources.layout.tables import Row, columns_of, read_rows
+from shardify.sources.layout.vocabulary import DEPTH_MASKS, Layout, Numbers
+from shardify.sources.tree import Tree, each, note_missing
+from shardify.sources.workspace import Workspace
+
+
+def read_scene(
+    layout: Layout, found: Found, matches: Mapping[str, Matches], tree: Tree, workspace: Workspace
+) -> Iterator[LazyFrame | SceneDetails]:
+    """`matches` has the files that are wanted, by the layout's keys."""
+    return _Reader(layout, found, matches, tree, workspace).frames()
+
+
+def _one_each(matches: Matches) -> dict[str, str]:
+    for first, *others in matches.values():
+        if others:
+            raise BadSceneError(
+                f"{first} and {others[0]} both fit the layout; keep one, or narrow the pattern"
+            )
+    return {frame: paths[0] for frame, paths in matches.items()}
+
+
+class _Reader:
+    def __init__(
+        self,
+        layout: Layout,
+        found: Found,
+        matches: Mapping[str, Matches],
+        tree: Tree,
+        workspace: Workspace,
+    ) -> None:
+        self._layout, self._found, self._workspace = layout, found, workspace
+        self._store, self._entries = tree.store, tree.entries(workspace)
+        self._pictures = _one_each(found.pictures)
+        self._paths = {key: _one_each(of_key) for key, of_key in matches.items()}
+        self._sections = {k: section for k, section in layout.numbers.items() if k in matches}
+        self._patterns = layout.patterns
+        self._frames = found.frames
+        self._listed: pairing.Places = {}
+        self._list_length = 0
+
+    def frames(self) -> Iterator[LazyFrame | SceneDetails]:
+        self._follow_list()
+        of_scene = {key: self._rows_of_scene(key, self._sections[key]) for key in self._sections}
+        own_rows = each(self._store, self._rows_of_frame, self._frames)
+        for frame, rows in zip(self._frames, own_rows, strict=True):
+            rows |= {key: table[frame] for key, table in of_scene.items() if frame in table}
+            yield self._frame(frame, self._usable(frame, rows))
+        if (neighbours := self._neighbours()) is not None:
+            yield SceneDetails(neighbours=neighbours)
+
+    def _document(self, key: str) -> tuple[str, Any]:
+        """The scene's one file for `key`, with its place. Scenes that share it parse it once."""
+        if not (path := self._paths[key].get(ALL_FRAMES)):
+            raise BadSceneError(f"{self._found.path_of(self._patterns[key])} is missing")
+        return self._entries[path].place, self._workspace.shared(
+            key, path, lambda _: self._parsed(path)
+        )
+
+    def _parsed(self, path: str) -> Any:
+        with reading(self._entries[path].place):
+            return parse(path, self._entries[path].read())
+
+    def _follow_list(self) -> None:
+        if not (section := self._layout.names):
+            return
+        place, document = self._document("names")
+        with reading(place):
+            names = names_in(document, filled(section.key, self._found.named))
+            self._listed = pairing.places_by_name(names, self._pictures)
+        self._list_length, present = len(names), set(self._listed.values())
+        absent = (f"{name} of {place}" for n, name in enumerate(names) if n not in present)
+        note_missing(self._workspace, "images", absent)
+        for frame in self._pictures.keys() - self._listed.keys():
+            self._workspace.note_gap(
+                "Images left out, as no list names them", self._pictures[frame]
+            )
+        by_name = [frame for frame in self._frames if frame in self._listed]
+        self._frames = list(self._listed) if section.order == "listed" else by_name
+
+    def _is_per_frame(self, key: str) -> bool:
+        return FRAME in placeholders(self._patterns.get(key, ""))
+
+    def _rows_of_frame(self, frame: str) -> dict[str, Row]:
+        """From the files that are the frame's own."""
+        rows, documents = {}, {}
+        for key, section in self._sections.items():
+            if path := self._paths[key].get(frame):
+                if path not in documents:
+                    documents[path] = self._parsed(path)
+                rows[key] = self._single(section, self._entries[path].place, documents[path], frame)
+        return rows
+
+    def _single(self, section: Numbers, place: str, document: Any, frame: str) -> Row:
+        with reading(place):
+            named = self._found.named | {FRAME: frame}
+            return read_rows(section, document, place, named, single=True)[0]
+
+    def _rows_of_scene(self, key: str, section: Numbers) -> dict[str, Row]:
+        """By frame, unless each has a file of its own."""
+        if section.values:
+            numbers = dict(zip(columns_of(section.numbers), section.values, strict=True))
+            return dict.fromkeys(self._frames, Row(numbers, f"the layout's `{key}.values`"))
+        if self._is_per_frame(key):
+            if self._paths[key].keys().isdisjoint(self._frames):
+                first = self._found.path_of(self._patterns[key], self._frames[0])
+                raise BadSceneError(f"{first} is missing, and so are those of its other frames")
+            return {}
+        place, document = self._document(key)
+        if FRAME in placeholders(" ".join(section.keys)):
+            return self._rows_by_key(section, place, document)
+        if section.rows == "single":
+            return dict.fromkeys(self._frames, self._single(section, place, document, ALL_FRAMES))
+        with reading(place):
+            rows = read_rows(section, document, place, self._found.named, single=False)
+            places = self._places(section, rows)
+        if section.rows != "listed" and key == ("pose" if self._layout.pose else "intrinsics"):
+            present = set(places.values())
+            absent = (row.place for n, row in enumerate(rows) if n not in present)
+            note_missing(self._workspace, "images", absent)
+        return {frame: rows[number] for frame, number in places.items()}
+
+    def _rows_by_key(self, section: Numbers, place: str, document: Any) -> dict[str, Row]:
+        rows, fault = {}, None
+        with reading(place):
+            for frame in self._frames:
+                named = self._found.named | {FRAME: frame}
+                try:
+                    rows[frame] = read_rows(section, document, place, named, single=True)[0]
+                except AbsentKeyError as error:
+                    fault = fault or error
+            if fault and not rows:
+                raise fault
+        return rows
+
+    def _places(self, section: Numbers, rows: list[Row]) -> pairing.Places:
+        if section.rows is None:
+            return pairing.places_by_name([row.frame or "" for row in rows], self._pictures)
+        if section.rows != "listed":
+            first = 1 if section.rows == "numbered-from-1" else 0
+            return pairing.places_by_number(self._frames, first, len(rows))
+        if len(rows) != self._list_length:
+            raise ValueError(f"it has {len(rows)} rows for the {self._list_length} listed frames")
+        return self._listed
+
+    def _usable(self, frame: str, rows: Mapping[str, Row]) -> dict[str, Row]:
+        """Trackers write NaN or infinity where they were lost."""
+        usable = {
+            k: row for k, row in rows.items() if all(map(math.isfinite, row.numbers.values()))
+        }
+        for key in self._sections.keys() - usable.keys():
+            self._note_lack(key, frame)
+        return usable
+
+    def _note_lack(self, key: str, frame: str) -> None:
+        self._workspace.note_gap(f"Frames that lack their `{key}`", self._pictures[frame])
+
+    def _frame(self, frame: str, rows: Mapping[str, Row]) -> LazyFrame:
+        files = {"rgb": self._entries[self._pictures[frame]]}
+        maps = [key for key in self._paths if key == "depth" or key.startswith("masks.")]
+        for key in maps:
+            if path := self._paths[key].get(frame) or self._paths[key].get(ALL_FRAMES):
+                files[key] = self._entries[path]
+            else:
+                self._note_lack(key, frame)
+        camera, size = self._camera(rows)
+        # Depth that lacks its mask, its scale or its rays would be a wrong label.
+        needed = {"depth.times", *(f"masks.{name}" for name in DEPTH_MASKS)} & self._paths.keys()
+        is_ray = self._layout.depth and self._layout.depth.measures == "ray"
+        if (needed - files.keys() - rows.keys() or (is_ray and camera.K is None)) and files.pop(
+            "depth", None
+        ):
+            self._workspace.note_gap("Frames whose depth is therefore left out", files["rgb"].place)
+        factor = rows["depth.times"].numbers["factor"] if "depth.times" in rows else 1.0
+        return partial(read_frame, self._layout, files, camera, size, factor)
+
+    def _camera(self, rows: Mapping[str, Row]) -> tuple[Camera, Size | None]:
+        layout, camera, size = self._layout, Camera(None, None), None
+        keys = ["intrinsics", "distortion"] if layout.distortion else ["intrinsics"]
+        if layout.intrinsics and all(key in rows for key in keys):
+            numbers = {name: value for key in keys for name, value in rows[key].numbers.items()}
+            with reading(rows["intrinsics"].place):
+                camera, size = lens_of(layout.intrinsics, numbers)
+        if layout.pose and "pose" in rows:
+            with reading(rows["pose"].place):
+                camera = replace(
+                    camera, world_from_camera=pose_of(layout.pose, rows["pose"].numbers)
+                )
+        return camera, size
+
+    def _neighbours(self) -> Array | None:
+        if not (self._layout.neighbours and self._paths.get("neighbours")):
+            return None
+        place, document = self._document("neighbours")
+        with reading(place):
+            ranking = pick(document, filled(self._layout.neighbours.key, self._found.named))
+            kept = [self._listed[frame] for frame in self._frames]
+            return pairing.renumbered_neighbours(np.asarray(ranking), self._list_length, kept)

@@ -1,0 +1,71 @@
+"""The split that a layout gives each scene."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from shardify.common.settings import matches
+from shardify.sources.base import BadSceneError, SourceError, reading
+from shardify.sources.layout.documents import names_in, parse
+from shardify.sources.layout.finding import Found
+from shardify.sources.layout.patterns import parts_of
+from shardify.sources.layout.vocabulary import Layout
+from shardify.sources.tree import Tree, joined
+
+log = logging.getLogger("shardify")
+
+
+class Splits:
+    def __init__(self, layout: Layout, tree: Tree) -> None:
+        self._globs = {k: [v] if isinstance(v, str) else v for k, v in layout.splits.items()}
+        self._key = "splits" if layout.splits else "split_files" if layout.split_files else None
+        self._listed: dict[str, set[str]] = defaultdict(set)
+        self._doubled: list[str] = []
+        for split, file in layout.split_files.items():
+            for name in _read_list(tree, joined("", file.lstrip("/"))):
+                self._listed["/".join(parts_of(name))].add(split)
+
+    def of(self, scene: Found) -> str | None:
+        """None if the layout leaves it to the hash."""
+        if self._key is None:
+            return None
+        parts = parts_of(scene.name), parts_of(scene.folder), parts_of(scene.sequence or "")
+        names = {"/".join(own[start:]) for own in parts for start in range(len(own))}
+        found = {split for name in names for split in self._listed.get(name, ())}
+        found |= {s for s, globs in self._globs.items() if any(matches(n, globs) for n in names)}
+        if not found:
+            raise BadSceneError(
+                f"the layout's `{self._key}` put it in no split; add it, or set `{self._key}` to "
+                "none"
+            )
+        if len(found) > 1:
+            self._doubled.append(scene.name)
+        return min(found - {"train"}, default="train")
+
+    def report(self) -> None:
+        if self._doubled:
+            message = "Scenes in several splits, which are kept out of train: %d, such as %s."
+            log.warning(message, len(self._doubled), min(self._doubled))
+
+
+def _read_list(tree: Tree, path: str) -> list[str]:
+    if path not in tree:
+        raise SourceError(
+            f"{tree.store.url} has no {path}, which the layout's `split_files` name. Give the "
+            "folder that holds it, or set `split_files` to none."
+        )
+    with reading(path):
+        document = parse(path, tree.entry(path).read())
+        return list(_nested(document)) if isinstance(document, dict) else names_in(document, "")
+
+
+def _nested(listed: Any, above: str = "") -> Iterator[str]:
+    """Folders within folders. A list of anything but names, such as frames, ends a path."""
+    if isinstance(listed, dict):
+        for name, inner in listed.items():
+            yield from _nested(inner, f"{above}/{name}")
+    elif isinstance(listed, list) and all(isinstance(name, str) for name in listed):
+        yield from (f"{above}/{name}" for name in listed)
+    else:
+        yield above

@@ -1,0 +1,157 @@
+"""Rows of named numbers from a document, as a layout's `numbers` and `key` describe them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardify.sources.layout.documents import Text, pick, words_of
+from shardify.sources.layout.patterns import FRAME, filled, number_of
+from shardify.sources.layout.vocabulary import Numbers
+
+SKIPPED = "_"
+MATRICES = {
+    "3x3": [f"m{row}{column}" for row in "012" for column in "012"],
+    "3x4": [f"m{row}{column}" for row in "012" for column in "0123"],
+    "4x4": [f"m{row}{column}" for row in "0123" for column in "0123"],
+    "3x3-by-columns": [f"m{row}{column}" for column in "012" for row in "012"],
+    "4x4-by-columns": [f"m{row}{column}" for column in "0123" for row in "0123"],
+}
+
+
+class Row(NamedTuple):
+    numbers: dict[str, float]
+    place: str
+    """For messages."""
+    frame: str | None = None
+    """As a column names it."""
+
+
+@cache
+def columns_of(numbers: str) -> tuple[str, ...]:
+    columns: list[str] = []
+    for word in numbers.replace(",", " ").split():
+        skipped = re.fullmatch(r"_\*([0-9]{1,3})", word)
+        columns += [SKIPPED] * int(skipped[1]) if skipped else MATRICES.get(word, [word])
+    named = [column for column in columns if column != SKIPPED]
+    if len(set(named)) < len(named):
+        raise ValueError(f"`{numbers}` names a number twice")
+    return tuple(columns)
+
+
+def read_rows(
+    section: Numbers, document: Any, place: str, named: Mapping[str, str], *, single: bool
+) -> list[Row]:
+    """`named` are the placeholders' values. Columns of those names choose the rows."""
+    columns = columns_of(section.numbers)
+    if isinstance(document, Text) and not section.keys:
+        records = list(_text_records(document, columns, section.numbers))
+    else:
+        parts = [pick(document, filled(key, named)) for key in section.keys or ("",)]
+        records = _array_records(parts, is_one=single and named.keys().isdisjoint(columns))
+    rows = []
+    for where, cells in records:
+        if len(cells) != len(columns):
+            raise ValueError(_miscount(where, len(cells), columns, section.numbers))
+        by_name = dict(zip(columns, cells, strict=True))
+        by_name.pop(SKIPPED, None)
+        frame = str(by_name.pop(FRAME)) if FRAME in by_name else None
+        choosing = {name: str(by_name.pop(name)) for name in named.keys() & by_name.keys()}
+        if all(_is_same(value, named[name]) for name, value in choosing.items()):
+            numbers = {name: _number(cell, where) for name, cell in by_name.items()}
+            rows.append(Row(numbers, f"{place}, {where}" if where else place, frame))
+    if not rows or (single and len(rows) > 1):
+        raise ValueError(
+            f"it has {len(rows)} rows of `{section.numbers}`{', not one' * single}; correct the "
+            "file, or the layout's `numbers` or `rows`"
+        )
+    return rows
+
+
+def _is_same(one: str, other: str) -> bool:
+    return one == other or (number_of(one) is not None and number_of(one) == number_of(other))
+
+
+def _miscount(where: str, count: int, columns: Sequence[str], numbers: str) -> str:
+    return (
+        f"{where or 'it'} has {count} numbers, but the layout's `{numbers}` are {len(columns)}; "
+        "correct one of them"
+    )
+
+
+def _number(cell: Any, where: str) -> float:
+    try:
+        if isinstance(cell, bool):
+            raise TypeError
+        return np.nan if cell is None else float(cell)
+    except (TypeError, ValueError, OverflowError):
+        remedy = "; write numbers like -1234.5, with spaces, commas or semicolons between them"
+        raise ValueError(
+            f"{where or 'it'} has {cell!r:.40}, which is no number" + remedy * isinstance(cell, str)
+        ) from None
+
+
+def _array_records(parts: Sequence[Any], *, is_one: bool) -> list[tuple[str, list[Any]]]:
+    """The numbers of several keys follow each other."""
+    if is_one:
+        return [("", _flat(list(parts)))]
+    lists = [part.tolist() if isinstance(part, np.ndarray) else part for part in parts]
+    if not all(isinstance(part, list) and len(part) == len(lists[0]) for part in lists):
+        raise ValueError("it does not hold a row for each frame under every key")
+    return [(f"row {n}", _flat(list(row))) for n, row in enumerate(zip(*lists, strict=True))]
+
+
+def _flat(nested: list[Any]) -> list[Any]:
+    flat, pending = [], nested[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, np.ndarray | np.generic):
+            flat += item.ravel().tolist()
+        elif isinstance(item, list):
+            pending += item[::-1]
+        else:
+            flat.append(item)
+    return flat
+
+
+def _text_records(
+    text: Text, columns: Sequence[str], numbers: str
+) -> Iterator[tuple[str, list[Any]]]:
+    """A row may go over several lines, as a matrix does, but it ends where a line does."""
+    cells: list[str] = []
+    where = ""
+    for number, line in text.lines:
+        words = words_of(line)
+        if not where and _is_heading(words, columns):
+            _check_heading(words, columns, number)
+        elif words:
+            if not cells:
+                where, width = f"line {number}", len(words)
+            # Lines of a table that each lack a number would otherwise add up to rows.
+            if cells and 2 * width > len(columns) and len(cells) + len(words) != len(columns):
+                raise ValueError(_miscount(where, len(cells), columns, numbers))
+            cells += words
+            if len(cells) >= len(columns):
+                yield where, cells
+                cells = []
+    if cells:
+        yield where, cells
+
+
+def _is_heading(words: Sequence[str], columns: Sequence[str]) -> bool:
+    """Most of its words are no numbers. A damaged row must not pass for one: all would shift."""
+    numeric = sum(bool(re.match(r"[-+−(\[$]*\.?\d|[-+]?(nan|inf)$", w, re.I)) for w in words)  # noqa: RUF001
+    return not numeric or (len(words) != len(columns) and 2 * numeric < len(words))
+
+
+def _check_heading(words: Sequence[str], columns: Sequence[str], number: int) -> None:
+    heading = [word.lower() for word in words]
+    if len(heading) == len(columns):
+        for word, column in zip(heading, columns, strict=True):
+            if word != column and word in columns:
+                raise ValueError(
+                    f"line {number} has {word} where the layout's `numbers` have {column}; "
+                    "put them in the file's order"
+                )

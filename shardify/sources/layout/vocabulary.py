@@ -1,0 +1,222 @@
+"""What a layout may say. Each key's description is the remedy when it is missing or wrong."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from shardify.format import Credit
+
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+PINHOLE = "pinhole"
+
+Pattern = Annotated[
+    str,
+    Meta(min_length=1, description="Give a path below the scene's folder, such as a/{frame}.png"),
+]
+Texts = Annotated[tuple[str, ...], Meta(min_length=1)]
+Unit = Annotated[
+    float,
+    Meta(
+        ge=1e-12,
+        le=1e12,
+        description="Choose from m, cm, mm, or give the length of a stored 1, such as 1/256. For "
+        "data with no scale, give 1",
+    ),
+]
+Rows = Literal["single", "numbered-from-0", "numbered-from-1", "listed"]
+ROWS_ADVICE = (
+    "Say which frame each row is for. Choose from numbered-from-0 or numbered-from-1 (the first "
+    "row is for the frame of that name), listed (in the order of `names`), single (one row for "
+    "all frames); or put `frame` in `numbers`, if a column names it"
+)
+
+
+class Section(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Numbers(Section, frozen=True, kw_only=True):
+    """Where some numbers of each frame are."""
+
+    file: Pattern | None = None
+    key: Annotated[str | Texts, Meta(description="Give a key of the file, or a list")] = ()
+    values: Annotated[tuple[float, ...], Meta(description="Give a list of numbers")] = ()
+    """In place of a file."""
+    rows: Annotated[Rows, Meta(description=ROWS_ADVICE)] | None = None
+    numbers: str
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key,) if isinstance(self.key, str) else self.key
+
+
+class Intrinsics(Numbers, frozen=True, kw_only=True):
+    numbers: Annotated[
+        str,
+        Meta(description="Choose from 3x3, 4x4, or name them in their order, as in fx fy cx cy"),
+    ]
+    pixel_centres: Annotated[
+        Literal["half-integer", "integer", "normalised"],
+        Meta(
+            description="Choose from half-integer (the first pixel's centre is at 0.5, as in "
+            "COLMAP and renderers), integer (at 0, as in OpenCV), normalised (the picture spans 0 "
+            "to 1)"
+        ),
+    ]
+    lens: Annotated[
+        str,
+        Meta(description="Choose from pinhole (no distortion), opencv, fisheye, eucm, division"),
+    ]
+
+
+class Distortion(Numbers, frozen=True, kw_only=True):
+    numbers: Annotated[str, Meta(description="Name them in their order, as in k1 k2 p1 p2")]
+
+
+class Pose(Numbers, frozen=True, kw_only=True):
+    numbers: Annotated[
+        str,
+        Meta(
+            description="Choose from 4x4, 3x4, 4x4-by-columns, or name them in their order, as in "
+            "3x3 tx ty tz, or tx ty tz qx qy qz qw"
+        ),
+    ]
+    direction: Annotated[
+        Literal["camera-to-world", "world-to-camera"],
+        Meta(
+            description="Choose from camera-to-world (the translation is the camera's position), "
+            "world-to-camera (extrinsics, as in COLMAP)"
+        ),
+    ]
+    axes: Annotated[
+        str,
+        Meta(
+            description="Say where the camera's x, y and z point. Choose from opencv, opengl, or "
+            "three words such as forward-right-down"
+        ),
+    ]
+    unit: Unit
+    world: Annotated[
+        str, Meta(description="Give the stored world's axes in a new order, as in y x z or x -y z")
+    ] = "x y z"
+
+
+class Factor(Numbers, frozen=True, kw_only=True):
+    numbers: Annotated[str, Meta(description="Name the one that counts `factor`")] = "factor"
+
+
+Limit = Annotated[float, Meta(gt=0, description="Give a number above 0, as the files hold it")]
+
+
+class Depth(Section, frozen=True, kw_only=True):
+    file: Pattern
+    unit: Unit
+    measures: Annotated[
+        Literal["z", "ray"],
+        Meta(description="Choose from z (along the optical axis), ray (distance from the camera)"),
+    ]
+    sky_from: Annotated[
+        Limit | Literal["never"],
+        Meta(
+            description="Say from which stored value on a pixel is sky, as against unknown. Choose "
+            "from never, inf, or give a number such as 1000 or 65535"
+        ),
+    ]
+    sky_value: Annotated[float, Meta(description="Give a number, such as -1")] | None = None
+    unknown_from: Limit | None = None
+    packing: Annotated[Literal["bgra-float32"], Meta(description="Choose bgra-float32")] | None = (
+        None
+    )
+    times: Factor | None = None
+
+
+class Masks(Section, frozen=True, kw_only=True):
+    """Each is named after what its light pixels are."""
+
+    sky: Pattern | None = None
+    bad_depth: Pattern | None = None
+    good_depth: Pattern | None = None
+    ignore: Pattern | None = None
+    keep: Pattern | None = None
+    foreground: Pattern | None = None
+    light_from: Limit | None = None
+
+    @property
+    def patterns(self) -> dict[str, str]:
+        given = {name: getattr(self, name) for name in self.__struct_fields__}
+        return {name: value for name, value in given.items() if isinstance(value, str)}
+
+
+DEPTH_MASKS = ("sky", "bad_depth", "good_depth")
+FIELD_OF_MASK = {"ignore": "ignore", "keep": "ignore", "foreground": "foreground"}
+
+
+class Names(Section, frozen=True, kw_only=True):
+    """A scene's list of its pictures."""
+
+    file: Pattern
+    key: Annotated[str, Meta(description="Give a key of the file")] = ""
+    order: Annotated[
+        Literal["listed", "by-name"],
+        Meta(description="Say in which order the frames come. Choose from listed, by-name"),
+    ]
+
+
+class Neighbours(Section, frozen=True, kw_only=True):
+    """For each frame of `names`, the places in that list of its neighbours, best first."""
+
+    file: Pattern
+    key: Annotated[str, Meta(description="Give a key of the file")] = ""
+
+
+class Layout(Section, frozen=True, kw_only=True):
+    scenes: Annotated[
+        str,
+        Meta(
+            description='Give a glob for the scenes\' folders: "*" for each folder, "**" for any '
+            'depth, or "." if the tree is one scene'
+        ),
+    ]
+    rgb: Pattern
+    intrinsics: Intrinsics | None
+    distortion: Distortion | None = None
+    pose: Pose | None
+    depth: Depth | None = None
+    masks: Masks = Masks()
+    names: Names | None = None
+    neighbours: Neighbours | None = None
+    metric: Annotated[
+        bool, Meta(description="Choose from true (lengths are real ones), false (no known scale)")
+    ]
+    synthetic: Annotated[bool, Meta(description="Choose from true (rendered), false (recorded)")]
+    ordered: Annotated[
+        bool, Meta(description="Choose from true (a video), false (photographs in no order)")
+    ]
+    mixed_sizes: Annotated[bool, Meta(description="Choose from true, false")] = False
+    splits: Annotated[
+        dict[str, str | Texts],
+        Meta(description='Give globs of scenes by split, as in {train: "Training/*"}'),
+    ] = {}
+    split_files: Annotated[
+        dict[str, str], Meta(description="Give lists of scenes by split, as in {val: val.txt}")
+    ] = {}
+    credit: Credit | None = None
+
+    @property
+    def numbers(self) -> dict[str, Numbers]:
+        """By their keys."""
+        sections = {
+            "intrinsics": self.intrinsics,
+            "distortion": self.distortion,
+            "pose": self.pose,
+            "depth.times": self.depth and self.depth.times,
+        }
+        return {key: section for key, section in sections.items() if isinstance(section, Numbers)}
+
+    @property
+    def patterns(self) -> dict[str, str]:
+        """Those of the files that go with the pictures, by the keys of their sections."""
+        others = {"depth": self.depth, "names": self.names, "neighbours": self.neighbours}
+        files = {key: part.file for key, part in (self.numbers | others).items() if part}
+        masks = {f"masks.{name}": pattern for name, pattern in self.masks.patterns.items()}
+        return {key: pattern for key, pattern in (files | masks).items() if pattern}
