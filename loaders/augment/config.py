@@ -1,4 +1,4 @@
-"""Every number of the recipe. Each class's defaults are those of the official InFlux++ loader."""
+"""Every number of the recipe. Each class's defaults are those of the preset `influx_pp`."""
 
 import math
 import os
@@ -81,7 +81,7 @@ class Lens(_Config, frozen=True):
 
 
 def lens_modes() -> list[str]:
-    """InFlux++'s two, no lens, and each model that says how it is drawn."""
+    """The two that are drawn by displacement, no lens, and each model that gives its ranges."""
     return ["radial", "radtan", "pinhole", *_modes_with_ranges()]
 
 

@@ -87,7 +87,7 @@ def solve_radial(
 def _by_displacement(
     config: Lens, mode: str, keys: Keys, focal: Floats, size: Floats, reach: Floats
 ) -> tuple[Lenses, Flags]:
-    """InFlux++'s distribution, solved for each frame's focal length."""
+    """Draw how far the lens moves pixels, and solve that for each frame's focal length."""
     height, width = size.transpose(2, 0, 1)
     skipped = np.isnan(focal)
     scale = np.hypot(height, width) / REFERENCE_DIAGONAL
