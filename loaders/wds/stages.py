@@ -15,7 +15,7 @@ from loaders.batch import Batch
 from loaders.sampling.contents import parse_fields, stored_for
 from loaders.stages.buffers import BufferPool
 from loaders.stages.decode import TorchDecoder
-from loaders.wds.transit import WorkerBatch
+from loaders.wds.transit import WorkerBatch, batch_buffers
 from shardify.common.arrays import Array
 from shardify.common.errors import DamagedDataError, SettingError
 from shardify.common.settings import parse_names, whole_number
@@ -32,7 +32,7 @@ Stage = Callable[[Iterable[Any]], Iterator[Any]]
 SCHEME = "shardify"
 VALUES = "__values__"
 """A decoded sample's fields of kind `value`, whose shapes alone would not tell them from maps."""
-_buffers = BufferPool(2**28)
+_buffers = BufferPool(2**27)
 
 
 def shard_urls(
@@ -177,6 +177,6 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
 
 def _stacked_maps(arrays: Sequence[Array]) -> torch.Tensor:
     dtype = np.result_type(*{array.dtype for array in arrays})
-    tensor = _buffers.tensor((len(arrays), *arrays[0].shape), torch_dtype(dtype))
+    tensor = batch_buffers().tensor((len(arrays), *arrays[0].shape), torch_dtype(dtype))
     np.stack(arrays, out=tensor.numpy())
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
