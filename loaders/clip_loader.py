@@ -1,8 +1,10 @@
 """The loader: its arguments, and its epochs."""
 
+import inspect
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn
@@ -10,24 +12,28 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from loaders.augment.config import Augment
+from loaders.augment.output_sizes import Sizes
 from loaders.augment.recipe import Recipe
 from loaders.batch import Batch
 from loaders.interop.parallel import ranks_of_framework
 from loaders.interop.trainers import NO_DATA_LOADER, LikeDataLoader
 from loaders.sampling.cursor import REPEAT, Cursor, Position
 from loaders.sampling.epoch import Step
-from loaders.sampling.order import MIX_BLOCK, Layout
+from loaders.sampling.order import MIX_BLOCK
+from loaders.sampling.pace import Pace
 from loaders.sampling.plan import Plan
 from loaders.sampling.ranks import Ranks, default_workers, find_ranks
-from loaders.sampling.settings import Mix
+from loaders.sampling.settings import Bounds, Mix
+from loaders.sampling.shapes import parse_shapes
 from loaders.sampling.state import load_state, save_state
+from loaders.sampling.where import Where
 from loaders.stages.budget import divide_memory
 from loaders.stages.device import find_device
 from loaders.stages.prefetch import Pass
 from loaders.stages.setup import make_setup
 from loaders.stages.stats import Stats
 from shardify.common.errors import SettingError
-from shardify.common.settings import one_of, parse_size, whole_number
+from shardify.common.settings import one_of, parse_flag, parse_size, read_yaml, whole_number
 from shardify.storage import Location
 
 log = logging.getLogger("shardify")
@@ -44,11 +50,13 @@ class ClipLoader(LikeDataLoader):
         data: Mix,
         split: str | None = "train",
         *,
-        batch_size: int = 1,
-        clip_length: int = 1,
-        clip_stride: int | Sequence[int] = 1,
+        batch_size: int | None = None,
+        frames_per_batch: int | None = None,
+        clip_length: Bounds | Literal["scene"] = 1,
+        clip_stride: Bounds = 1,
         clip_hop: int | None = None,
         sampling: str = "windows",
+        weight_by: Literal["clip", "scene"] = "clip",
         fields: str | Sequence[str] = ("rgb",),
         optional_fields: str | Sequence[str] | None = None,
         prefer: Mapping[str, str | Sequence[str]] | None = None,
@@ -56,15 +64,17 @@ class ClipLoader(LikeDataLoader):
         depth_quantile: float | None = None,
         normalise: bool = False,
         scenes: str | Sequence[str] | None = None,
+        where: Where | None = None,
         shuffle: bool | None = None,
         shuffle_window: int | None = None,
         cover_tail: bool = False,
         steps_per_epoch: int | None = None,
-        views: int | None = None,
+        views: Bounds | None = None,
+        fill_views: bool = False,
         track_query: int = 0,
         intrinsics: Literal["measured", "extrapolated"] = "measured",
         augment: Augment = None,
-        size: Sequence[int] | None = None,
+        size: Sizes | None = None,
         dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | int | None = None,
         seed: int = 0,
@@ -77,8 +87,7 @@ class ClipLoader(LikeDataLoader):
         cache_dir: Location | None = None,
         cache_size: int | str = "100GB",
     ) -> None:
-        shuffle = split == "train" if shuffle is None else bool(shuffle)
-        self.batch_size = whole_number("batch_size", batch_size)
+        shuffle = split == "train" if shuffle is None else parse_flag("shuffle", shuffle)
         self._steps = _if_given("steps_per_epoch", steps_per_epoch)
         if self._steps and not shuffle:
             raise SettingError(
@@ -102,16 +111,22 @@ class ClipLoader(LikeDataLoader):
             normalise=normalise,
             split=split,
             scenes=scenes,
+            where=where,
             clip_length=clip_length,
             clip_stride=clip_stride,
             clip_hop=clip_hop,
             sampling=sampling,
+            weight_by=weight_by,
             shuffle=shuffle,
             cover_tail=cover_tail,
             views=views,
+            fill_views=fill_views,
             track_query=track_query,
         )
         self.datasets = self._plan.datasets
+        self._shapes = parse_shapes(self._plan.settings, batch_size, frames_per_batch)
+        self.batch_size = round(sum(shape.clips for shape in self._shapes) / len(self._shapes))
+        """On average, if it varies."""
         self._setup = make_setup(
             self._plan,
             recipe,
@@ -127,6 +142,21 @@ class ClipLoader(LikeDataLoader):
         self._cursor = Cursor()
         self._pass: Pass | None = None
         _ = self.device, len(self)  # refuse a bad set-up now
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> "ClipLoader":
+        """From a YAML file of arguments, which `changes` override."""
+        arguments, known = read_yaml(path), inspect.signature(cls).parameters
+        if changes.keys() & {"batch_size", "frames_per_batch"}:  # each stands for the other
+            arguments |= {"batch_size": None, "frames_per_batch": None}
+        try:
+            for name in arguments:
+                one_of("the argument", name, *known)
+            if "data" not in arguments | changes:
+                raise SettingError("it names no dataset. List them under `data:`.")
+            return cls(**arguments | changes)
+        except SettingError as error:
+            raise SettingError(f"{path}: {error}") from error
 
     # Ranks and device are looked up on use: Lightning starts its ranks after the loader is made.
 
@@ -146,9 +176,7 @@ class ClipLoader(LikeDataLoader):
         return self._cursor.epoch
 
     def __len__(self) -> int:
-        layout = self._layout()
-        whole, rest = divmod(layout.length, layout.slots)
-        return whole + bool(rest and not self._plan.settings.shuffle)
+        return self._pace().steps()
 
     def __getitem__(self, _: object) -> NoReturn:
         raise SettingError(NO_DATA_LOADER)
@@ -159,7 +187,8 @@ class ClipLoader(LikeDataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         position = self._cursor.position
-        return save_state(self._plan.identity(), position, position.layout or self._layout())
+        layout = position.layout or self._pace().layout(position.epoch)
+        return save_state(self._plan.identity(), position, layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         position, layout = load_state(self._plan.identity(), state)
@@ -187,7 +216,7 @@ class ClipLoader(LikeDataLoader):
             raise SettingError(NO_DATA_LOADER)
         ranks, meter = self.ranks, self._setup.meter
         self._report_share(ranks)
-        position = self._cursor.begin_pass(self._layout, self.batch_size * ranks.world_size)
+        position = self._cursor.begin_pass(self._pace())
         running, count = self._start_pass(position, ranks)
         try:
             handed_at = None
@@ -211,14 +240,13 @@ class ClipLoader(LikeDataLoader):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pass": None}
 
-    def _layout(self) -> Layout:
-        """Of an epoch that begins now."""
+    def _pace(self) -> Pace:
         world_size = self.ranks.world_size
-        slots = self.batch_size * world_size
-        length = self._plan.epoch_length(self.batch_size, world_size, self._steps)
         if not self._setup.recipe.sets_size:
-            self._plan.check_one_size(slots)
-        return Layout(length, slots, self._window, self._mix_block, self._plan.runs(world_size))
+            self._plan.check_one_size(self._shapes[0].clips * world_size)
+        return Pace(
+            self._plan, self._shapes, world_size, self._window, self._steps, self._mix_block
+        )
 
     def _start_pass(self, position: Position, ranks: Ranks) -> tuple[Pass, int]:
         """And its number of steps."""
@@ -228,35 +256,38 @@ class ClipLoader(LikeDataLoader):
             self._setup,
             max(self._plan.sizes, key=math.prod),
             device,
-            batch_size=self.batch_size,
+            shape=self._plan.largest(self._shapes),
             workers=self._workers or default_workers(),
             connections=self._connections,
         )
-        steps, count = self._steps_from(position, ranks)
+        assert position.schedule is not None
+        count = len(position.schedule)
         remote = any(dataset.store.remote for dataset in self.datasets)
         head_start = min(budget.fetched, int(HEAD_START_SHARE * count)) * remote
-        following = Position(self._cursor.expected_epoch(), 0, self._layout())
+        pace, following = self._pace(), self._cursor.expected_epoch()
 
         def next_steps() -> Iterator[Step]:
-            yield from self._steps_from(following, ranks)[0]
+            layout = pace.layout(following)
+            slots = pace.schedule(following, layout).slots(ranks.rank)
+            yield from self._plan.epoch(following, layout).steps(slots)
 
+        steps = self._steps_from(position, ranks.rank)
         running = self._pass = Pass(self._setup, budget, device, self._pass)
         running.start(steps, count, itertools.islice(next_steps(), head_start))
         return running, count
 
-    def _steps_from(self, position: Position, ranks: Ranks) -> tuple[Iterator[Step], int]:
-        assert position.layout
-        epoch = self._plan.epoch(position.epoch, position.layout)
-        starts = epoch.starts(position.start, self.batch_size * ranks.world_size)
-        if not (position.looks > 1 and starts and self._plan.settings.shuffle):
-            return epoch.steps(starts, self.batch_size, ranks), len(starts)
+    def _steps_from(self, position: Position, rank: int) -> Iterator[Step]:
+        layout, schedule = position.layout, position.schedule
+        assert layout and schedule is not None
+        epoch = self._plan.epoch(position.epoch, layout)
+        if not (position.looks > 1 and schedule and self._plan.settings.shuffle):
+            return epoch.steps(schedule.slots(rank))
         # After two looks this may be a third, so a batch that none has shown comes first. If the
         # pass goes on, the others follow, and the rank stays level with the rest.
-        rounds, fresh = divmod(position.looks - 1, len(starts))
-        first = self._plan.epoch(position.epoch + rounds * REPEAT, position.layout)
-        pieces = (first, starts[fresh:][:1]), (epoch, starts[:fresh]), (epoch, starts[fresh + 1 :])
-        steps = (step for e, some in pieces for step in e.steps(some, self.batch_size, ranks))
-        return steps, len(starts)
+        rounds, fresh = divmod(position.looks - 1, len(schedule))
+        first = self._plan.epoch(position.epoch + rounds * REPEAT, layout)
+        others = (schedule.slot(n, rank) for n in range(len(schedule)) if n != fresh)
+        return itertools.chain(first.steps([schedule.slot(fresh, rank)]), epoch.steps(others))
 
     def _report_share(self, ranks: Ranks) -> None:
         detected = self._given_ranks == (None, None)

@@ -1,7 +1,6 @@
 """What is to be done to the frames, and the draws that decide how, made on the host from keys."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,12 @@ from loaders.augment.config import Augment, AugmentConfig, load_config
 from loaders.augment.distributions import between
 from loaders.augment.framing import draw_geometry, size_for_aspect
 from loaders.augment.geometry import Geometry
+from loaders.augment.output_sizes import Sizes, parse_sizes
 from loaders.augment.photometric import Effect, draw_effects
 from shardify.common.arrays import Size
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
 from shardify.common.lazy import lazy
-from shardify.common.limits import MAX_PIXELS
-from shardify.common.settings import plain
 from shardify.kinds import Kind
 
 
@@ -38,7 +36,8 @@ class Draws:
 @dataclass(frozen=True)
 class Recipe:
     config: AugmentConfig
-    size: Size | None
+    sizes: tuple[Size, ...]
+    """Each batch draws one; none to leave the size to `config`."""
     rgb_dtype: torch.dtype
     training: bool
     """If not, colour and noise are left out."""
@@ -47,25 +46,27 @@ class Recipe:
     def parse(
         cls,
         augment: Augment,
-        size: Sequence[int] | None,
+        size: Sizes | None,
         dtype: torch.dtype | str,
         *,
         training: bool,
     ) -> "Recipe":
-        return cls(load_config(augment), _parse_size(size), _parse_dtype(dtype), training)
+        sizes = parse_sizes(size)[: None if training else 1]
+        return cls(load_config(augment), sizes, _parse_dtype(dtype), training)
 
     @lazy
     def is_idle(self) -> bool:
-        return self.size is None and self.config == AugmentConfig()
+        return not self.sizes and self.config == AugmentConfig()
 
     @property
     def sets_size(self) -> bool:
-        return bool(self.size or self.config.resize)
+        return bool(self.sizes or self.config.resize)
 
     def output_pixels(self, source: Size) -> int:
-        if self.size is None and self.config.resize:
+        """The most."""
+        if not self.sizes and self.config.resize:
             return self.config.resize.area
-        return math.prod(self.size or source)
+        return max(map(math.prod, self.sizes or [source]))
 
     def dtype_of(self, kind: Kind, source: Tensor) -> torch.dtype:
         """Of a map's output."""
@@ -73,8 +74,12 @@ class Recipe:
 
     def draw(self, clip_keys: Keys, batch_key: Keys, source: SourceCameras) -> Draws:
         """`source` has the same number of shots, its views, for each of the clips."""
-        size = self.size or (int(source.sizes[0, 0, 0]), int(source.sizes[0, 0, 1]))
-        if self.size is None and (resize := self.config.resize):
+        size = int(source.sizes[0, 0, 0]), int(source.sizes[0, 0, 1])
+        if len(self.sizes) == 1:
+            (size,) = self.sizes
+        elif self.sizes:
+            size = self.sizes[int(batch_key.child("size").uniform().item() * len(self.sizes))]
+        elif resize := self.config.resize:
             aspect = between(batch_key.child("aspect").uniform(), resize.aspect).item()
             size = size_for_aspect(resize, aspect)
         clips = len(clip_keys.values)
@@ -89,18 +94,6 @@ class Recipe:
         # Noise is as strong as it would have been at the release's size, before any --max-side.
         reduction = np.sqrt(geometry.reduction.prod(axis=1)) / source.scale.reshape(-1)
         return Draws(geometry, draw_effects(colours, shot_keys, source.scale.shape[1], reduction))
-
-
-def _parse_size(size: Sequence[int] | None) -> Size | None:
-    if size is None:
-        return None
-    sides = plain(size)
-    is_pair = isinstance(sides, list) and [type(side) for side in sides] == [int, int]
-    if not (is_pair and min(sides) > 0 and math.prod(sides) <= MAX_PIXELS):
-        raise SettingError(
-            f"size={size!r} is not (H, W) of 1 to {MAX_PIXELS:,} pixels, such as (252, 448)."
-        )
-    return sides[0], sides[1]
 
 
 def _parse_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -1,9 +1,10 @@
 """Where a loader stands, and where its next pass begins."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from loaders.sampling.order import Layout
+from loaders.sampling.pace import Pace
+from loaders.sampling.schedule import Schedule
 
 REPEAT = 2**32
 """Added to an epoch's number, it gives another order that still counts as that epoch."""
@@ -16,16 +17,23 @@ class Position:
     epoch: int = 0
     start: int = 0
     """Clips of this epoch that all ranks together had handed out before the pass."""
+    step: int = 0
+    """The steps in which they did."""
     layout: Layout | None = None
     """Fixed once the epoch has begun, so that it outlives a change of batch size."""
     looks: int = 0
     """Passes from here that took one batch and no more."""
     batches: int = 0
-    global_batch: int = 0
+    schedule: Schedule | None = None
+    """Once the pass has begun."""
 
     @property
     def consumed(self) -> int:
-        return self.start + self.batches * self.global_batch
+        return self.start if self.schedule is None else self.schedule.consumed_before(self.batches)
+
+    @property
+    def steps_taken(self) -> int:
+        return self.step + self.batches
 
 
 class Cursor:
@@ -57,18 +65,21 @@ class Cursor:
         """A guess at the pass after this one. A trainer repeats only its shorter loaders."""
         return self._following_epoch() if self.position.epoch >= REPEAT else self.epoch + 1
 
-    def begin_pass(self, new_layout: Callable[[], Layout], global_batch: int) -> Position:
+    def begin_pass(self, pace: Pace) -> Position:
         """A pass that took one batch was only a look, which other ranks may not have had."""
         last = self.position
         if last.batches > 1:
             last = self._after_pass()
         looks = 0 if self._asked_for_again else last.looks + last.batches
         self._asked_for_again = False
-        layout = last.layout if last.start and last.layout else new_layout()
-        start = last.start
-        if self._first_step is not None:
-            start, looks, self._first_step = self._first_step * global_batch, 0, None
-        self.position = Position(last.epoch, start, layout, looks, 0, global_batch)
+        layout = last.layout if last.start and last.layout else pace.layout(last.epoch)
+        if self._first_step is None:
+            schedule = pace.schedule(last.epoch, layout, last.step, last.start)
+        else:
+            schedule = pace.schedule(last.epoch, layout, self._first_step, None)
+            looks, self._first_step = 0, None
+        start, step = schedule.consumed_before(0), schedule.first_step
+        self.position = Position(last.epoch, start, step, layout, looks, 0, schedule)
         return self.position
 
     def end_pass(self, position: Position) -> None:

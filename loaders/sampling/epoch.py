@@ -1,15 +1,15 @@
 """An epoch as steps: the clips of one rank's batches."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from loaders.sampling.clips import Choice
 from loaders.sampling.order import Order, cycle_keys
-from loaders.sampling.ranks import Ranks
-from loaders.sampling.sampler import Choice
+from loaders.sampling.schedule import Slot
+from loaders.sampling.shapes import Shape
 from shardify.common.arrays import Ints
 from shardify.common.keyed import Keys
 from shardify.format import Dataset, StoredScene
@@ -22,10 +22,11 @@ class Clip(NamedTuple):
     dataset: Dataset
     place_in_mix: int
     views: Sequence[StoredScene]
-    frames: Sequence[int]
+    frames: Sequence[Sequence[int]]
+    """For each view."""
     padding: bool
     repeated: Sequence[bool]
-    """For each frame: whether an unshuffled pass has given it before."""
+    """For each frame of each view: whether this clip or an unshuffled pass has given it before."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,93 +34,107 @@ class Step:
     """One rank's batch."""
 
     epoch: "Epoch"
-    start: int
-    """The position of the global batch."""
-    positions: Ints
+    slot: Slot
     clips: list[Clip]
 
     @property
     def clip_keys(self) -> Keys:
-        return self.epoch.keys_at(self.positions)
+        return self.epoch.keys_at(self.slot.positions)
 
     @property
     def batch_key(self) -> Keys:
-        return self.epoch.key.child("batch").child(self.start)
+        return self.epoch.key.child("batch").child(self.slot.start)
+
+    def substitute(self, place: int, attempt: int) -> Clip:
+        """Another clip for a damaged one. In evaluation it is padding."""
+        epoch = self.epoch
+        key = epoch.key.child("substitute").child(self.slot.positions[place]).child(attempt)
+        other = (key.uniform()[0] * epoch.order.layout.length).astype(np.int64)
+        return epoch.clips_at(other, [self.slot.shape], [not epoch.order.shuffled])[0]
 
 
 class Epoch:
     def __init__(self, order: Order, key: Keys) -> None:
         """`key` draws all but the order: windows, views, lenses and colours."""
         self.order, self.key = order, key
+        self._looked_back_on: dict[int, Choice] = {}
 
     def keys_at(self, positions: Ints) -> Keys:
         return self.key.child("clip").child(positions)
 
-    def starts(self, consumed: int, global_batch: int) -> range:
-        """The positions of the global batches that are left."""
-        dropped = global_batch - 1 if self.order.shuffled else 0
-        return range(consumed, self.order.layout.length - dropped, global_batch)
-
-    def steps(self, starts: range, batch_size: int, ranks: Ranks) -> Iterator[Step]:
-        own_slots = ranks.rank * batch_size + np.arange(batch_size)
-        at_once = math.ceil(CLIPS_PLANNED_AT_ONCE / batch_size)
-        for first in range(0, len(starts), at_once):
-            block = starts[first : first + at_once]
-            yield from self.steps_at(block, self.order.layout.dealt(np.add.outer(block, own_slots)))
-
-    def steps_at(self, starts: Sequence[int], positions: Ints) -> Iterator[Step]:
-        """`positions` has a row for each step. Those past the end are filler."""
-        flat, length = positions.reshape(-1), self.order.layout.length
+    def steps(self, slots: Iterable[Slot]) -> Iterator[Step]:
+        """Positions past the end are filler."""
+        length = self.order.layout.length
         # Filler repeats the last clip, whose frames are being decoded anyway. In runs that is
         # another rank's, and the first is cheapest: it begins with a key frame.
         filler = 0 if self.order.layout.runs else length - 1
-        clips = self._clips(np.where(flat < length, flat, filler), (flat >= length).tolist())
-        size = positions.shape[1]
-        for n, start in enumerate(starts):
-            yield Step(self, start, positions[n], clips[n * size : (n + 1) * size])
+        for block in _blocks(slots):
+            flat = np.concatenate([slot.positions for slot in block])
+            shapes = [slot.shape for slot in block for _ in range(slot.shape.clips)]
+            padding = flat >= length
+            clips = iter(self.clips_at(np.where(padding, filler, flat), shapes, padding.tolist()))
+            for slot in block:
+                yield Step(self, slot, [next(clips) for _ in range(slot.shape.clips)])
 
-    def substitute(self, position: int, attempt: int) -> Clip:
-        """Another clip for a damaged one. In evaluation it is padding."""
-        key = self.key.child("substitute").child(position).child(attempt)
-        other = (key.uniform()[0] * self.order.layout.length).astype(np.int64)
-        return self._clips(other, [not self.order.shuffled])[0]
+    def clips_at(self, positions: Ints, shapes: Sequence[Shape], padding: list[bool]) -> list[Clip]:
+        located = self._locate(positions, shapes)
+        firsts = {} if self.order.shuffled else self._first_showings(positions, shapes[0])
+        clips = []
+        for position, (number, choice), is_filler in zip(
+            positions.tolist(), located, padding, strict=True
+        ):
+            seen, repeated = set(), []
+            for shown in _shown(choice):
+                repeated.append(
+                    is_filler or shown in seen or firsts.get(shown, position) < position
+                )
+                seen.add(shown)
+            dataset = self.order.mix[number].dataset
+            clips.append(Clip(dataset, number, *choice, padding=is_filler, repeated=repeated))
+        return clips
 
-    def _clips(self, positions: Ints, padding: list[bool]) -> list[Clip]:
-        samplers = self.order.samplers
-        located = self._locate(positions)
-        repeated = self._repeated(positions, [choice for _, choice in located])
-        return [
-            Clip(
-                samplers[number].dataset,
-                number,
-                *choice,
-                padding=is_filler,
-                repeated=[True] * len(seen) if is_filler else seen,
-            )
-            for (number, choice), is_filler, seen in zip(located, padding, repeated, strict=True)
-        ]
-
-    def _locate(self, positions: Ints) -> list[tuple[int, Choice]]:
+    def _locate(self, positions: Ints, shapes: Sequence[Shape]) -> list[tuple[int, Choice]]:
         """Each with its dataset's place in the mix."""
         datasets, cycles, clips = self.order.at(positions)
         found: dict[int, tuple[int, Choice]] = {}
         for dataset in set(datasets.tolist()):
             own = np.flatnonzero(datasets == dataset)
-            choices = self.order.samplers[dataset].locate(
-                clips[own], cycle_keys(self.key, dataset, cycles[own]), self.keys_at(positions[own])
+            choices = self.order.mix[dataset].locate(
+                clips[own],
+                [shapes[n] for n in own.tolist()],
+                cycle_keys(self.key, dataset, cycles[own]),
+                self.keys_at(positions[own]),
             )
             found |= {n: (dataset, choice) for n, choice in zip(own.tolist(), choices, strict=True)}
         return [found[n] for n in range(len(positions))]
 
-    def _repeated(self, positions: Ints, choices: list[Choice]) -> list[list[bool]]:
-        overlap = 0 if self.order.shuffled else max(s.overlap for s in self.order.samplers)
-        if not overlap:
-            return [[False] * len(choices[0].frames)] * len(choices)
-        before = np.unique((positions[:, None] - np.arange(1, overlap + 1)).clip(min=0))
-        earlier = dict(zip(before.tolist(), self._locate(before), strict=True))
-        flags = []
-        for position, (views, frames) in zip(positions.tolist(), choices, strict=True):
-            others = (earlier[other][1] for other in range(max(0, position - overlap), position))
-            seen = set[int]().union(*(c.frames for c in others if c.views[0] is views[0]))
-            flags.append([frame in seen for frame in frames])
-        return flags
+    def _first_showings(self, positions: Ints, shape: Shape) -> dict[tuple[StoredScene, int], int]:
+        """In order: the frames of the clips that may overlap these, and where each first comes."""
+        datasets, _, clips = self.order.at(positions)
+        firsts = positions.copy()
+        for dataset in set(datasets.tolist()):
+            own = datasets == dataset
+            firsts[own] -= self.order.mix[dataset].overlaps(clips[own])
+        # The clips of a scene without order look back on all before them, so those are kept.
+        known, ends = self._looked_back_on, dict(sorted(zip(firsts, positions, strict=True)))
+        before = sorted(set[int]().union(*(range(first, end) for first, end in ends.items())))
+        if new := [position for position in before if position not in known]:
+            located = self._locate(np.array(new), [shape] * len(new))
+            known = known | {p: choice for p, (_, choice) in zip(new, located, strict=True)}
+        self._looked_back_on = {position: known[position] for position in before}
+        return {shown: p for p in reversed(before) for shown in _shown(known[p])}
+
+
+def _shown(choice: Choice) -> list[tuple[StoredScene, int]]:
+    return [(view, frame) for view, frames in zip(*choice, strict=True) for frame in frames]
+
+
+def _blocks(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+    block, clips = [], 0
+    for slot in slots:
+        block.append(slot)
+        if (clips := clips + slot.shape.clips) >= CLIPS_PLANNED_AT_ONCE:
+            yield block
+            block, clips = [], 0
+    if block:
+        yield block

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loaders.sampling.clips import DatasetClips
 from loaders.sampling.interleave import OneAfterAnother, Shuffled, counts_by_weight
-from loaders.sampling.sampler import Sampler
 from loaders.sampling.shard_window import arrange_by_shard
 from shardify.common.arrays import Ints
 from shardify.common.keyed import Keys
@@ -21,13 +21,15 @@ class Layout:
     length: int
     """In clips."""
     slots: int
-    """The global batch size that the epoch began with."""
+    """The global batch size that the epoch began with; if that varies, the world size."""
     shuffle_window: int
     """0 for a global shuffle."""
     mix_block: int = MIX_BLOCK
     """How many positions of a mix are shuffled together."""
     runs: int = 0
     """In order: into how many runs of clips the epoch is cut, one for each rank. 0 for none."""
+    steps: int = 0
+    """Those that the epoch began with, if their shapes are drawn; else 0."""
 
     def dealt(self, positions: Ints) -> Ints:
         """Positions in the stored order, such that each rank's follow on from step to step."""
@@ -48,22 +50,22 @@ def cycle_keys(epoch_key: Keys, dataset: int, cycles: int | Ints) -> Keys:
 
 class Order:
     def __init__(
-        self, samplers: Sequence[Sampler], weights: Sequence[float], layout: Layout, key: Keys
+        self, mix: Sequence[DatasetClips], weights: Sequence[float], layout: Layout, key: Keys
     ) -> None:
-        self.samplers, self.layout, self._key = samplers, layout, key
-        self.shuffled = samplers[0].settings.shuffle
-        counts = np.array([len(sampler) for sampler in samplers])
+        self.mix, self.layout, self._key = mix, layout, key
+        self.shuffled = mix[0].settings.shuffle
+        counts = np.array([len(own) for own in mix])
         if self.shuffled:
             counts = counts_by_weight(weights, layout.length, key.child("shares"))
-        self._mix = OneAfterAnother(counts)
-        if self.shuffled and len(samplers) > 1:
-            self._mix = Shuffled(counts, key.child("mix"), layout.mix_block)
+        self._turns = OneAfterAnother(counts)
+        if self.shuffled and len(mix) > 1:
+            self._turns = Shuffled(counts, key.child("mix"), layout.mix_block)
         self._latest_cycles: dict[int, tuple[int, Ints]] = {}
 
     def at(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """Each one's dataset, its cycle through that, and the number of its clip."""
-        datasets, turns = self._mix.locate(positions)
-        sizes = np.array([len(sampler) for sampler in self.samplers])
+        datasets, turns = self._turns.locate(positions)
+        sizes = np.array([len(own) for own in self.mix])
         cycles, clips = np.divmod(turns, sizes[datasets])
         if self.shuffled:
             for dataset, cycle in sorted(set(zip(datasets.tolist(), cycles.tolist(), strict=True))):
@@ -78,15 +80,15 @@ class Order:
         return latest[1]
 
     def _shuffle(self, dataset: int, cycle: int) -> Ints:
-        sampler, layout = self.samplers[dataset], self.layout
+        own, layout = self.mix[dataset], self.layout
         key = cycle_keys(self._key, dataset, cycle)
         if not layout.shuffle_window:
-            return key.generator().permutation(len(sampler))
-        first = cycle * len(sampler)
-        end = min(first + len(sampler), int(self._mix.counts[dataset]))
+            return key.generator().permutation(len(own))
+        first = cycle * len(own)
+        end = min(first + len(own), int(self._turns.counts[dataset]))
         return arrange_by_shard(
-            sampler.dataset.shards_of(sampler.first_rows(key)),
-            self._mix.positions_of(dataset, first, end),
+            own.dataset.shards_of(own.first_rows(key)),
+            self._turns.positions_of(dataset, first, end),
             layout.slots,
             layout.shuffle_window,
             key.generator(),

@@ -1,14 +1,16 @@
 """A mix of datasets with its settings and seed: all that decides what each epoch holds."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
+from loaders.sampling.clips import DatasetClips
 from loaders.sampling.contents import Names, parse_contents
 from loaders.sampling.epoch import Epoch
 from loaders.sampling.order import Layout, Order
-from loaders.sampling.sampler import SAMPLERS
-from loaders.sampling.settings import NOT_IN_A_STATE, Mix, parse_clip_settings, parse_mix
+from loaders.sampling.sampler import Sampler
+from loaders.sampling.settings import Mix, parse_clip_settings, parse_mix
+from loaders.sampling.shapes import Shape
+from loaders.sampling.where import Where
 from shardify.codecs import CODECS
 from shardify.codecs.stream import StreamCodec
 from shardify.common.errors import SettingError
@@ -29,6 +31,7 @@ class Plan:
         optional_fields: Names | None = None,
         prefer: Mapping[str, Names] | None = None,
         normalise: bool = False,
+        where: Where | None = None,
         **shared: Any,
     ) -> None:
         """`shared` are `parse_clip_settings`' arguments, which a mix may override."""
@@ -38,13 +41,20 @@ class Plan:
         stored = [field for dataset in self.datasets for field in dataset.manifest.fields]
         shared["contents"] = parse_contents(stored, fields, optional_fields, prefer, normalise)
         self.settings = parse_clip_settings(**shared)
-        """Those that all datasets share are the same in every sampler."""
+        """Those that all datasets share are the same in each of the `mix`."""
         self.weights = [weight for weight, _ in mix.values()]
+        wheres = [own.pop("where", where) for _, own in mix.values()]
         settings = [parse_clip_settings(**shared | own) for _, own in mix.values()]
-        self.samplers = [
-            SAMPLERS.find(own.sampling)(dataset, own)
-            for dataset, own in zip(self.datasets, settings, strict=True)
+        self.mix = [
+            DatasetClips(*each) for each in zip(self.datasets, settings, wheres, strict=True)
         ]
+        longest = max(scene.info.frames for scene in self.scenes())
+        if self.settings.clip_length > longest:
+            raise SettingError(
+                f"clip_length goes up to {self.settings.clip_length}, and the longest scene has "
+                f"{longest} frames. Lower it."
+            )
+        self.clip_count = sum(map(len, self.mix))
         self.sizes = {size for scene in self.scenes() for size in scene.info.extreme_sizes}
         groups = {id(scene.group): scene.group for scene in self.scenes()}.values()
         codecs = {column.codec for group in groups for column in group.columns}
@@ -52,7 +62,17 @@ class Plan:
 
     def scenes(self) -> Iterator[StoredScene]:
         """All that take part."""
-        return (view for sampler in self.samplers for views in sampler.sequences for view in views)
+        return (view for sampler in self._samplers() for view in sampler.footage.views)
+
+    def _samplers(self) -> Iterator[Sampler]:
+        return (sampler for clips in self.mix for sampler in clips.samplers)
+
+    def largest(self, shapes: list[Shape]) -> Shape:
+        """The step that takes the most memory."""
+        shape = max(shapes, key=lambda shape: shape.frames)
+        if self.settings.whole_scenes:
+            return shape._replace(length=max(sampler.variety for sampler in self._samplers()))
+        return shape
 
     @property
     def default_shuffle_window(self) -> int:
@@ -62,26 +82,14 @@ class Plan:
         """Video is cheap only frame after frame, so in order each rank gets a run of it."""
         return world_size if self.has_video and not self.settings.shuffle else 0
 
-    def epoch_length(self, batch_size: int, world_size: int, steps: int | None = None) -> int:
-        """In clips."""
-        slots, clips = batch_size * world_size, sum(map(len, self.samplers))
-        if self.settings.shuffle and clips < slots and not steps:
-            raise SettingError(
-                f"{self.datasets[0].store.url}: {clips} clips are too few for one step of "
-                f"{slots} ({batch_size} on each rank). Lower batch_size or clip_hop, use "
-                "fewer ranks, or set ClipLoader's steps_per_epoch to repeat clips."
-            )
-        return steps * slots if steps else clips
-
     def check_one_size(self, clips_at_once: int) -> None:
         """For batches that nothing resizes."""
         if len(self.sizes) == 1:
             return
-        sequences = (views for sampler in self.samplers for views in sampler.sequences)
         mixed = (
-            len({size for view in views for size in view.info.extreme_sizes}) > 1
-            for views in sequences
-            if len(views) * self.settings.clip_length > 1
+            len({size for view in sampler.footage.views for size in view.info.extreme_sizes}) > 1
+            for sampler in self._samplers()
+            if len(sampler.footage.views) * sampler.longest > 1 or self.settings.whole_scenes
         )
         if clips_at_once > 1 or any(mixed):
             raise SettingError(
@@ -93,7 +101,7 @@ class Plan:
         return Keys.of(self.seed).child(epoch if self.settings.shuffle else "in order")
 
     def order(self, epoch: int, layout: Layout) -> Order:
-        return Order(self.samplers, self.weights, layout, self.key(epoch))
+        return Order(self.mix, self.weights, layout, self.key(epoch))
 
     def epoch(self, number: int, layout: Layout) -> Epoch:
         return Epoch(self.order(number, layout), self.key(number))
@@ -103,15 +111,14 @@ class Plan:
 
         The keys never change: `torch.distributed.checkpoint` fails on one that a checkpoint lacks.
         """
-        settings = [asdict(sampler.settings) for sampler in self.samplers]
+        settings = [clips.settings.identity() for clips in self.mix]
         identity = {
             "data": "+".join(dataset.manifest.checksum[:16] for dataset in self.datasets),
             "weights": str([round(weight / sum(self.weights), 9) for weight in self.weights]),
-            "clips": "+".join(sampler.fingerprint for sampler in self.samplers),
+            "clips": "+".join(clips.fingerprint for clips in self.mix),
             "seed": self.seed,
         }
         for name in settings[0]:
-            if name not in NOT_IN_A_STATE:
-                values = [repr(own[name]) for own in settings]
-                identity[name] = "+".join(values) if len(set(values)) > 1 else values[0]
+            values = [repr(own[name]) for own in settings]
+            identity[name] = "+".join(values) if len(set(values)) > 1 else values[0]
         return identity

@@ -1,68 +1,77 @@
-"""What every way of choosing clips must do. Each is one module here, and is found by itself."""
+"""What every way of choosing frames must do. Each is one module here, and is found by itself."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from loaders.sampling.scenes import Views, choose_sequences
+from loaders.sampling.footage import Footage
 from loaders.sampling.settings import ClipSettings
 from shardify.common.arrays import Ints
-from shardify.common.keyed import Keys
 from shardify.common.registry import Registry
-from shardify.format import Dataset, StoredScene
+from shardify.format import StoredScene
 
 
-class Choice(NamedTuple):
-    """One clip: the same frames of each of its views."""
+class Draw(NamedTuple):
+    """All that decides one clip's frames."""
 
-    views: Sequence[StoredScene]
-    frames: Sequence[int]
+    clip: int
+    """Its number within the sequence."""
+    length: int
+    view: StoredScene
+    """The first of its cameras."""
+    shift: float
+    """From 0 to 1. The sequence's clips share it for one cycle; unshuffled, it is 0."""
+    chances: Sequence[float]
+    """The clip's own, from 0 to 1. There are more than `length`."""
 
 
 class Sampler(ABC):
-    """Numbers one dataset's clips from 0. It is pure, and their count never changes."""
+    """Numbers one sequence's clips from 0. It is pure, and their count never changes."""
 
     name: ClassVar[str]
     """For `sampling=`."""
+    needs_order: ClassVar[bool] = False
+    """If so, another sampler stands in for the scenes that are no video."""
+    needs_neighbours: ClassVar[bool] = False
 
-    def __init__(self, dataset: Dataset, settings: ClipSettings) -> None:
-        self.dataset, self.settings = dataset, settings
-        self.sequences: list[Views] = choose_sequences(dataset, settings)
-        """Those that have the split, the name and the fields. A subclass may leave out more."""
+    def __init__(self, footage: Footage, settings: ClipSettings) -> None:
+        self.footage, self.settings = footage, settings
+        self.longest = settings.clip_length * footage.shots_per_camera(settings.views)
+        """The most frames that it is asked for."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """0 leaves the sequence out."""
 
     @abstractmethod
-    def locate(self, clips: Ints, cycle_keys: Keys, clip_keys: Keys) -> list[Choice]:
-        """Each clip has a key of its own, and that of its cycle through the dataset."""
+    def frames(self, draw: Draw) -> Sequence[int]:
+        """`draw.length` of them, all of which `footage.usable` allows."""
 
     @property
-    def fingerprint(self) -> str:
-        """A saved state resumes only with the same one."""
-        names = [[view.info.name for view in views] for views in self.sequences]
-        return f"{len(self)} by {self.name} ({zlib.crc32(repr(names).encode()):08x})"
+    def span(self) -> int:
+        """The frames that a sequence needs, for messages."""
+        return self.longest
+
+    @property
+    def variety(self) -> int:
+        """How many places a clip can have. A saved state resumes only with the same number."""
+        return self.footage.frames
 
     @property
     def overlap(self) -> int:
         """Unshuffled, how many of the clips before a clip may share frames with it."""
-        return 0
+        return len(self) - 1
 
-    def first_rows(self, cycle_key: Keys) -> Ints:
-        """For each clip, a frame near it as a row of the whole dataset. For `shuffle_window`."""
-        clips = np.arange(len(self))
-        choices = self.locate(clips, cycle_key[0 * clips], cycle_key.child(clips))
-        return np.array([self.dataset.row(views[0], frames[0]) for views, frames in choices])
+    @property
+    def reads_index(self) -> bool:
+        """If so, the indexes that a step needs are fetched side by side beforehand."""
+        return False
 
-    def choose_views(self, views: Views, key: Keys) -> Views:
-        """Shuffled, a random choice; else the first."""
-        if self.settings.shuffle and len(views) > 1:
-            tickets = key.child("views").uniform(len(views))[:, 0]
-            views = [views[number] for number in tickets.argsort()]
-        return views[: self.settings.views]
+    def places(self, shift: float) -> Ints:
+        """For each clip, a frame near it. `shuffle_window` sorts the clips into shards by it."""
+        return np.arange(len(self)) * self.footage.frames // len(self)
 
 
 SAMPLERS: Registry[Sampler] = Registry(Sampler, __package__, "sampling")

@@ -4,32 +4,63 @@ import logging
 from collections import defaultdict
 
 from loaders.sampling.contents import Contents
+from loaders.sampling.footage import Footage, Views
 from loaders.sampling.settings import ClipSettings
+from shardify.common.arrays import Flags
 from shardify.common.errors import SettingError
 from shardify.common.settings import matches
 from shardify.format import Dataset, StoredScene
 
 log = logging.getLogger("shardify")
 
-Views = list[StoredScene]
-"""The synchronised cameras of a sequence, or a scene by itself."""
 
-
-def choose_sequences(dataset: Dataset, settings: ClipSettings) -> list[Views]:
+def choose_footage(dataset: Dataset, settings: ClipSettings, mask: Flags | None) -> list[Footage]:
+    """`mask` is that of `where`."""
     scenes = _with_fields(dataset, _named(dataset, settings), settings.contents)
-    if settings.views is None:
-        return [[scene] for scene in scenes]
+    if mask is not None:
+        scenes = _with_usable_frames(dataset, scenes, mask)
+    sequences = _sequences(dataset, scenes, settings) if settings.views else [[s] for s in scenes]
+    tracks = "tracks" in settings.fields
+    return [Footage.of(dataset, views, mask, tracks=tracks) for views in sequences]
+
+
+def _sequences(dataset: Dataset, scenes: list[StoredScene], settings: ClipSettings) -> list[Views]:
     sequences = defaultdict(list)
     for scene in scenes:
         sequences[scene.info.sequence or scene.info.name].append(scene)
     if dataset.manifest.format_version > 1:  # saved states pin the stored order of older datasets
         for views in sequences.values():
             views.sort(key=lambda scene: scene.info.name)  # groups part those with other fields
-    enough = [views for views in sequences.values() if len(views) >= settings.views]
+
+    def may_fill(views: Views) -> bool:
+        """Tracks are looked up across views, which takes them for synchronised."""
+        tracks = "tracks" in settings.stored_fields and any(
+            "tracks" in v.info.fields for v in views
+        )
+        return settings.fill_views and not tracks
+
+    enough = [v for v in sequences.values() if len(v) >= (settings.views or 1) or may_fill(v)]
     reason = f"have fewer than {settings.views} views"
-    remedy = f"The most is views={max(map(len, sequences.values()))}."
+    remedy = f"The most is views={max(map(len, sequences.values()))}"
+    if settings.fill_views:
+        reason, remedy = f"{reason}, and tracks, which need synchronised ones", f"{remedy}."
+    else:
+        remedy += "; fill_views=True makes up the rest from frames at other times."
     report_left_out(dataset, sum(map(len, enough)), len(scenes), reason, remedy)
     return enough
+
+
+def _with_usable_frames(
+    dataset: Dataset, scenes: list[StoredScene], mask: Flags
+) -> list[StoredScene]:
+    if kept := [s for s in scenes if mask[dataset.row(s, 0) :][: s.info.frames].any()]:
+        return kept
+    elsewhere = f", only {mask.sum():,} of other scenes or splits" if mask.any() else ""
+    raise SettingError(
+        f"{dataset.store.url}: `where` allows no frame of the {len(scenes)} chosen scenes"
+        f"{elsewhere}. Try it on `shardify.open(...).table()`; an unknown value is NaN there, "
+        "and fails every comparison."
+    )
 
 
 def report_left_out(dataset: Dataset, kept: int, total: int, reason: str, remedy: str) -> None:

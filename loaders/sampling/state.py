@@ -22,6 +22,7 @@ def save_state(identity: Mapping[str, Any], position: Position, layout: Layout) 
         "slots": layout.slots,
         "shuffle_window": layout.shuffle_window,
         **({"runs": layout.runs} if layout.runs else {}),
+        **({"steps": layout.steps, "step": position.steps_taken} if layout.steps else {}),
     }
 
 
@@ -35,7 +36,10 @@ def load_state(identity: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[P
         raise SettingError(f"The saved state has version {state['version']}. Upgrade shardify.")
     differences = [f"{k} was {state[k]}, now {v}" for k, v in identity.items() if state[k] != v]
     if len(differences) == 1 and state["clips"] != identity["clips"]:
-        differences.append("other `fields` leave out other scenes, or `sampling` differs")
+        differences.append(
+            "other `fields` leave out other scenes, or `where`, `weight_by`, `fill_views` or "
+            "`sampling` differs"
+        )
     if differences:
         raise SettingError(
             f"The saved state belongs to another loader: {'; '.join(differences)}. Use the same "
@@ -47,6 +51,8 @@ def load_state(identity: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[P
         int(state["shuffle_window"]),
         MIX_BLOCK_OF_VERSION[state["version"]],
         int(state.get("runs", 0)),
+        int(state.get("steps", 0)),
     )
     consumed = int(state["consumed"])
-    return Position(int(state["epoch"]), consumed, layout if consumed else None), layout
+    step = int(state.get("step", 0))
+    return Position(int(state["epoch"]), consumed, step, layout if consumed else None), layout

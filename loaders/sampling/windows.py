@@ -1,172 +1,115 @@
 """Clips of evenly spaced frames, whose starts lie `clip_hop` apart."""
 
-import logging
-import operator
-import zlib
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 
-from loaders.sampling.sampler import Choice, Sampler
-from loaders.sampling.scenes import Views, report_left_out
+from loaders.sampling.footage import Footage, as_array, numbers_of
+from loaders.sampling.sampler import Draw, Sampler
 from loaders.sampling.settings import ClipSettings
-from shardify.common.arrays import Floats, Ints
-from shardify.common.errors import SettingError
-from shardify.common.keyed import Keys
-from shardify.common.lazy import lazy
-from shardify.format import Dataset
-
-log = logging.getLogger("shardify")
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Timeline:
-    """A sequence, and the places for windows in it."""
-
-    views: Views
-    max_stride: int
-    starts: Sequence[int]
-    """Every start at which a window of `max_stride` is allowed."""
-    picks: Sequence[int]
-    """The places in `starts` that unshuffled windows take."""
-
-    @property
-    def leaves_tail(self) -> bool:
-        return self.picks[-1] != len(self.starts) - 1
+from shardify.common.arrays import Flags, Ints
 
 
 class Windows(Sampler):
-    name = "windows"
+    """A window has room for the longest clip at the highest stride, and its clip lies within it."""
 
-    def __init__(self, dataset: Dataset, settings: ClipSettings) -> None:
-        super().__init__(dataset, settings)
-        timelines = (_timeline(views, settings) for views in self.sequences)
-        self._timelines = [timeline for timeline in timelines if timeline.picks]
-        if len(self._timelines) < len(self.sequences):
-            self._report_short_scenes()
-        if not settings.shuffle:
-            self._report_tails()
-        self.sequences = [timeline.views for timeline in self._timelines]
-        self._first_clips = np.cumsum([0, *(len(line.picks) for line in self._timelines)])
+    name = "windows"
+    needs_order = True
+
+    def __init__(self, footage: Footage, settings: ClipSettings) -> None:
+        super().__init__(footage, settings)
+        low, high = settings.clip_stride
+        self._hop = settings.clip_hop or self.longest * high
+        self._query = settings.track_query % self.longest
+        self._widest = max(low, min(high, (footage.frames - 1) // max(1, self.longest - 1)))
+        """The highest stride that the scene has room for."""
+        self._widest_at: Ints | None = None
+        """By frame, where unusable ones cut the scene into runs."""
+        self._starts = self._find_starts()
+        """Every frame at which a window may begin."""
+        self._picks = _every(self._hop, self._starts)
+        """The places in `_starts` that unshuffled windows take."""
+        if settings.cover_tail and not settings.shuffle and self.leaves_tail:
+            self._picks = [*self._picks, len(self._starts) - 1]
 
     def __len__(self) -> int:
-        return int(self._first_clips[-1])
+        return len(self._picks)
 
     @property
-    def fingerprint(self) -> str:
-        return self._fingerprint
+    def span(self) -> int:
+        return (self.longest - 1) * self.settings.clip_stride[0] + 1
 
-    @lazy
-    def _fingerprint(self) -> str:
-        places = [(t.views[0].info.name, len(t.views), len(t.starts)) for t in self._timelines]
-        return f"{len(self)} ({zlib.crc32(repr(places).encode()):08x})"
+    @property
+    def variety(self) -> int:
+        return len(self._starts)
 
     @property
     def overlap(self) -> int:
-        settings = self.settings
-        longest = (settings.clip_length - 1) * settings.clip_stride[1]
-        return longest // settings.clip_hop + settings.cover_tail
+        reach = (self.longest - 1) * self.settings.clip_stride[1]
+        return reach // self._hop + self.settings.cover_tail
 
-    def locate(self, clips: Ints, cycle_keys: Keys, clip_keys: Keys) -> list[Choice]:
-        lines = self._first_clips.searchsorted(clips, "right") - 1
-        places = (clips - self._first_clips[lines]).tolist()
-        shifts = self._shifts(cycle_keys, lines).tolist()
-        draws = clip_keys.child("window").uniform(2).T.tolist()
-        choices = []
-        for n, line in enumerate(lines.tolist()):
-            timeline = self._timelines[line]
-            starts, views = timeline.starts, timeline.views
-            # Shifted round in a circle, so that every start is equally likely and none is lost.
-            start = starts[(timeline.picks[places[n]] + int(shifts[n] * len(starts))) % len(starts)]
-            if len(views) > 1:
-                views = self.choose_views(views, clip_keys[n : n + 1])
-            choices.append(Choice(views, self._frames(start, timeline.max_stride, *draws[n])))
-        return choices
+    @property
+    def leaves_tail(self) -> bool:
+        return bool(self._picks) and self._picks[-1] != len(self._starts) - 1
 
-    def _frames(self, start: int, max_stride: int, stride_draw: float, place_draw: float) -> range:
-        """A window with a drawn stride, somewhere within that of `max_stride` at `start`."""
-        settings = self.settings
-        lowest = settings.clip_stride[0]
-        stride = lowest + int(stride_draw * (max_stride - lowest + 1))
+    def frames(self, draw: Draw) -> Sequence[int]:
+        settings, count = self.settings, len(self._starts)
+        start = self._starts[(self._picks[draw.clip] + self._shifted_by(draw.shift)) % count]
+        widest = self._widest if self._widest_at is None else int(self._widest_at[start])
+        room, (low, high) = (self.longest - 1) * widest, settings.clip_stride
         if "tracks" in settings.fields:  # the query frame stays where it is
-            start += settings.track_query * (max_stride - stride)
-        elif settings.shuffle:
-            slack = (settings.clip_length - 1) * (max_stride - stride)
-            start += int(place_draw * (slack + 1))
-        return range(start, start + settings.clip_length * stride, stride)
+            gaps = self.gaps(draw, low, widest)
+            start += self._query * widest - sum(gaps[: settings.track_query % draw.length])
+        else:
+            gaps = self.gaps(draw, low, min(high, room // max(1, draw.length - 1)))
+            if settings.shuffle:
+                # With one stride, the frames between a window's own may be unusable.
+                step = low if low == high and self.footage.usable is not None else 1
+                start += step * int(draw.chances[1] * ((room - sum(gaps)) // step + 1))
+        return list(accumulate(gaps, initial=start))
 
-    def first_rows(self, cycle_key: Keys) -> Ints:
-        shifts = self._shifts(cycle_key, np.arange(len(self._timelines)))
-        rows = []
-        for timeline, shift in zip(self._timelines, shifts.tolist(), strict=True):
-            count = len(timeline.starts)
-            places = (_array(timeline.picks) + int(shift * count)) % count
-            rows.append(self.dataset.row(timeline.views[0], 0) + _array(timeline.starts)[places])
-        return np.concatenate(rows)
+    def gaps(self, draw: Draw, low: int, high: int) -> list[int]:
+        """Between the clip's frames. Its second chance is taken."""
+        return [low + int(draw.chances[0] * (high - low + 1))] * (draw.length - 1)
 
-    def _shifts(self, cycle_keys: Keys, lines: Ints) -> Floats:
-        """From 0 to 1; new for each cycle through the dataset."""
-        moves = self.settings.shuffle and self.settings.clip_hop > 1
-        return np.asarray(cycle_keys.child("offset").child(lines).uniform()[0] * moves)
+    def places(self, shift: float) -> Ints:
+        places = (as_array(self._picks) + self._shifted_by(shift)) % len(self._starts)
+        return as_array(self._starts)[places]
 
-    def _report_short_scenes(self) -> None:
-        settings = self.settings
-        span = (settings.clip_length - 1) * settings.clip_stride[0] + 1
-        longest = max(min(view.info.frames for view in views) for views in self.sequences)
-        if span > longest:
-            raise SettingError(
-                f"{self.dataset.store.url}: a clip spans {span} frames, and the longest scene has "
-                f"{longest}. Lower clip_length or clip_stride."
-            )
-        reason = f"have no room for a clip of {span} frames"
-        if "tracks" in settings.fields:
-            reason += " with bindings"
-        kept, total = len(self._timelines), len(self.sequences)
-        report_left_out(self.dataset, kept, total, reason, "Shorten the clips.")
+    def _shifted_by(self, shift: float) -> int:
+        """Round in a circle, so that every start is equally likely and none is lost."""
+        return int(shift * len(self._starts)) if self._hop > 1 else 0
 
-    def _report_tails(self) -> None:
-        if count := sum(timeline.leaves_tail for timeline in self._timelines):
-            log.warning(
-                "%s: the last frames of %d of %d scenes are in no clip. cover_tail=True adds them.",
-                *(self.dataset.store.url, count, len(self._timelines)),
-            )
+    def _find_starts(self) -> Sequence[int]:
+        footage, gaps, (low, high) = self.footage, self.longest - 1, self.settings.clip_stride
+        everywhere = range(footage.frames - gaps * self._widest)
+        if footage.usable is None and footage.bound is None:
+            return everywhere
+        frames = np.arange(footage.frames)
+        allowed, widest = frames < len(everywhere), np.full(footage.frames, self._widest)
+        if footage.usable is not None and low < high and gaps:
+            before, ahead = _run_lengths(footage.usable[::-1])[::-1], _run_lengths(footage.usable)
+            widest = self._widest_at = ((before + ahead - 2) // gaps).clip(low, high)
+            allowed = ahead > gaps * widest
+        elif footage.usable is not None:
+            for place in range(self.longest if everywhere else 0):
+                allowed[: len(everywhere)] &= footage.usable[place * low :][: len(everywhere)]
+        if footage.bound is not None:
+            allowed[allowed] = footage.bound[(frames + self._query * widest)[allowed]]
+        return numbers_of(allowed)
 
 
-def _array(values: Sequence[int]) -> Ints:
-    if isinstance(values, range):
-        return np.arange(values.start, values.stop, values.step)
-    return np.array(values)
-
-
-def _timeline(views: Views, settings: ClipSettings) -> Timeline:
-    frames, gaps = min(view.info.frames for view in views), settings.clip_length - 1
-    low, high = settings.clip_stride
-    stride = max(low, min(high, (frames - 1) // max(1, gaps)))
-    starts: Sequence[int] = range(frames - gaps * stride)
-    if "tracks" in settings.fields:
-        starts = _with_bound_query(starts, views, settings.track_query * stride)
-    picks = _every(settings.clip_hop, starts)
-    if settings.cover_tail and not settings.shuffle and picks and picks[-1] != len(starts) - 1:
-        picks = [*picks, len(starts) - 1]
-    return Timeline(views, stride, starts, picks)
-
-
-def _with_bound_query(starts: Sequence[int], views: Views, query: int) -> Sequence[int]:
-    """Those after which frame `query` has bindings, in every view that has any."""
-    masks = [int(view.info.bound_frames or "0", 16) for view in views]
-    bound = reduce(operator.and_, filter(None, masks), -1) >> query
-    all_starts = (1 << len(starts)) - 1
-    if bound & all_starts == all_starts:
-        return starts
-    return [start for start in starts if bound >> start & 1]
+def _run_lengths(usable: Flags) -> Ints:
+    """From each frame on, how many are usable without a break."""
+    frames, breaks = np.arange(len(usable)), np.append(np.flatnonzero(~usable), len(usable))
+    return np.asarray(breaks[breaks.searchsorted(frames)] - frames)
 
 
 def _every(hop: int, starts: Sequence[int]) -> Sequence[int]:
     """The places of starts that are at least `hop` apart."""
-    if isinstance(starts, range):
+    if isinstance(starts, range) or hop == 1:
         return range(0, len(starts), hop)
     picks, place = [], 0
     while place < len(starts):

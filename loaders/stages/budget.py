@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from loaders.augment.warp import BAND_PIXELS
+from loaders.sampling.shapes import Shape
 from loaders.stages.buffers import capacity_for
 from loaders.stages.context import Setup
 from shardify.common.arrays import Size
@@ -31,13 +32,13 @@ def divide_memory(
     source: Size,
     device: torch.device,
     *,
-    batch_size: int,
+    shape: Shape,
     workers: int,
     connections: int,
 ) -> Budget:
     """Half for decoded batches, a quarter for fetched bytes, and a quarter for the workers."""
     settings, schema, recipe = setup.settings, setup.schema, setup.recipe
-    frames = batch_size * settings.clip_length * (settings.views or 1)
+    frames = shape.frames
     channels = {name: math.prod(schema.columns[name].shape) for name in schema.map_fields}
     sizes = [math.prod(source) * n * schema.dtype(name).itemsize for name, n in channels.items()]
     stored = sum(sizes)
@@ -56,7 +57,7 @@ def divide_memory(
         return max(least, int(share * allowed) // max(1, each))
 
     workers = min(workers, affordable(1 / 4, scratch, least=2))
-    tasks = frames // settings.clip_length if setup.has_video else frames  # a clip decodes as one
+    tasks = frames // shape.length if setup.has_video else frames  # a clip decodes as one
     batch, least = frames * held, 1
     if device.type != "cpu":
         # With one batch, the decoders would stand idle during its upload and until it is taken.

@@ -158,7 +158,7 @@ class Job(ABC):
         try:
             stage.load(shot)
         except DamagedDataError as error:
-            self.damaged[shot // (self._setup.settings.views or 1)] = error
+            self.damaged[shot // self.request.views] = error
         self._setup.meter.add_since("decoding_seconds", start)
 
     def _allocate_maps(self, decoded: Tensors) -> Maps:
@@ -188,7 +188,7 @@ class Job(ABC):
         if depth:
             depth.finish(maps.all, np.arange(self.request.rows))
             depth.cut_tracks(shots, setup.settings.track_query)
-        batch = by_clip(self.request, shots, setup.settings.views, device)
+        batch = by_clip(self.request, shots, setup.settings.views and self.request.views, device)
         if contents.normalise:
             to_unit_scale(cast(dict[str, Any], batch), setup.schema.depth_fields)
             if "points" not in contents.fields:
@@ -220,7 +220,11 @@ class CpuJob(Job):
                 self._setup.meter.add_since("augmenting_seconds", start)
 
         for stack, tensors, tasks_of_slot in zip(self.request.stacks, staged, tasks, strict=True):
-            for chunk in render_chunks(stack, maps, self._setup) if maps.to_render or depth else ():
+            for chunk in (
+                render_chunks(stack, maps, self.request.length, self._setup)
+                if maps.to_render or depth
+                else ()
+            ):
                 after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
                 self._graph.add(partial(render, stack, chunk, tensors), after)
 

@@ -42,7 +42,7 @@ def gather_labels(
         poses, first = from_first_camera(cameras["world_from_camera"], len(step.clips))
         cameras["world_from_camera"] = poses
 
-    repeated = [clip.repeated for clip in step.clips for _ in clip.views]
+    repeated = [clip.repeated for clip in step.clips]
     exact = {"frame": frames, "repeated": np.array(repeated).reshape(-1)}
     for name in schema.value_fields:
         values = [schema.read_values(name, [at], own) for own, at in _by_shot(name, shots, schema)]

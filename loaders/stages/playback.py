@@ -174,9 +174,7 @@ class Playbacks:
         return playback
 
     def _carry_on(self, order: Order) -> CarryOn:
-        overlapping = [sampler.settings for sampler in order.samplers if sampler.overlap]
-        spans = [(own.clip_length - 1) * own.clip_stride[1] + 1 for own in overlapping]
-        return CarryOn(self._threads, max(spans, default=0))
+        return CarryOn(self._threads, max(clips.reach for clips in order.mix))
 
 
 class _Reads:

@@ -193,7 +193,7 @@ class Pass:
             if not attempt and not clips[place].padding:
                 log.warning("Skipping a clip. %s", error)
                 self._setup.meter.add(skipped=1)
-            clips[place] = step.epoch.substitute(int(step.positions[place]), attempt)
+            clips[place] = step.substitute(place, attempt)
         return replace(step, clips=clips)
 
 

@@ -83,13 +83,13 @@ def allocate_maps(
     return Maps(size, to_render, ready, from_depth, all_valid)
 
 
-def render_chunks(stack: Stack, maps: Maps, setup: Setup) -> Sequence[slice]:
+def render_chunks(stack: Stack, maps: Maps, length: int, setup: Setup) -> Sequence[slice]:
     """The stack's rows in pieces for the CPU's threads.
 
     A piece stays within a clip, so that no rounding depends on what else is in the batch.
     """
     only_copies = setup.recipe.is_idle and not {"rays", "points"} & maps.all.keys()
-    length, rows, at_once = setup.settings.clip_length, stack.rows, frames_per_task(maps.size)
+    rows, at_once = stack.rows, frames_per_task(maps.size)
     last_of_shot = {row // length: end for end, row in enumerate(rows, start=1)}
     ends = [len(rows)] if only_copies else last_of_shot.values()
     return [

@@ -78,8 +78,16 @@ class Request:
     stacks: list[Stack]
 
     @property
+    def views(self) -> int:
+        return len(self.step.clips[0].views)
+
+    @property
+    def length(self) -> int:
+        return len(self.shots[0].frames)
+
+    @property
     def rows(self) -> int:
-        return len(self.shots) * len(self.shots[0].frames)
+        return len(self.shots) * self.length
 
     def clips_that_need(self, stack: Stack, member: Member) -> set[int]:
         """By their places in the batch."""
@@ -89,7 +97,11 @@ class Request:
 
 
 def shots_of(step: Step) -> list[Shot]:
-    return [Shot(clip.dataset, view, clip.frames) for clip in step.clips for view in clip.views]
+    return [
+        Shot(clip.dataset, view, frames)
+        for clip in step.clips
+        for view, frames in zip(clip.views, clip.frames, strict=True)
+    ]
 
 
 def stretches_of(shots: Sequence[Shot]) -> list[Stretch]:

@@ -33,7 +33,7 @@ def make_setup(
     }
     prefer = plan.settings.contents.prefer
     marking_sky = ("depth", *prefer.get("depth", ())) if "sky" in plan.settings.fields else ()
-    own = [sampler.settings for sampler in plan.samplers]
+    own = [clips.settings for clips in plan.mix]
     return Setup(
         settings=plan.settings,
         schema=Schema(groups, plan.settings.stored_fields, prefer),

@@ -43,8 +43,10 @@ class TrackStage(OptionalStage):
     def __init__(self, context: Context, shots: Sequence[Shot]) -> None:
         super().__init__(context, shots)
         self._settings = settings = context.setup.settings
+        self._length = len(shots[0].frames)
+        self._query = settings.track_query % self._length
         every_frame = "bindings" in settings.fields
-        self._times = list(range(settings.clip_length)) if every_frame else [settings.track_query]
+        self._times = list(range(self._length)) if every_frame else [self._query]
         """Those whose bindings are needed."""
         self._places = [self._locate(shot) for shot in shots]
         self._reads = [
@@ -95,7 +97,7 @@ class TrackStage(OptionalStage):
         surfaces = [self._surfaces.pop(shot) for shot in range(len(self.shots))]
         if world_from_first is not None:
             surfaces = list(map(Surface.seen_from, surfaces, world_from_first))
-        flipped = geometry.flipped[:: self._settings.clip_length, None]
+        flipped = geometry.flipped[:: self._length, None]
         signs = np.where(flipped, MIRROR[:3], 1).astype(np.float32)
         mirrored = list(zip(surfaces, signs, strict=True))
         mesh = {
@@ -118,7 +120,7 @@ class TrackStage(OptionalStage):
             bindings, plane = self._warp([stack["layers"] for stack in stacks], geometry)
             out = mesh | {"bindings": bindings} if "bindings" in fields else {}
             if "tracks" in fields:
-                layers = bindings[:, self._times.index(self._settings.track_query)]
+                layers = bindings[:, self._times.index(self._query)]
                 out |= self._tracks({**batch, **mesh}, layers, plane, geometry)
         return out
 
@@ -145,7 +147,7 @@ class TrackStage(OptionalStage):
 
     def _warp(self, stacks: list[Tensor], geometry: Geometry) -> tuple[Tensor, Tensor]:
         """The layers, and from the same mapping (2, N, h, w): the query frame's rays at z = 1."""
-        length, query = self._settings.clip_length, self._settings.track_query
+        length, query = self._length, self._query
         count, times = len(self.shots), len(self._times)
         warped = stacks[0].new_empty((count * times, stacks[0].shape[2], *geometry.size))
         plane = self.context.transfer.empty((2, count, *geometry.size), torch.float32)
@@ -172,8 +174,8 @@ class TrackStage(OptionalStage):
     def _tracks(
         self, batch: Mapping[str, Tensor], layers: Tensor, plane: Tensor, geometry: Geometry
     ) -> dict[str, Tensor]:
-        empty, query = self.context.transfer.empty, self._settings.track_query
-        count, length, pixels = len(layers), self._settings.clip_length, math.prod(geometry.size)
+        empty, query = self.context.transfer.empty, self._query
+        count, length, pixels = len(layers), self._length, math.prod(geometry.size)
         tracks = empty((count, length, 3, pixels), torch.float32)
         valid, visible = (
             empty((count, pixels), torch.bool),

@@ -10,10 +10,15 @@ import torch
 import webdataset
 
 from loaders.augment.recipe import Recipe
-from loaders.sampling.epoch import CLIPS_PLANNED_AT_ONCE, Epoch, Step
+from loaders.sampling.epoch import Epoch
 from loaders.sampling.order import Layout
+from loaders.sampling.pace import Pace
 from loaders.sampling.plan import Plan
 from loaders.sampling.ranks import Ranks, find_ranks
+from loaders.sampling.schedule import Slot
+from loaders.sampling.settings import Bounds
+from loaders.sampling.shapes import Shape
+from loaders.sampling.where import Where
 from loaders.stages.budget import divide_memory
 from loaders.stages.prefetch import Pass
 from loaders.stages.setup import make_setup
@@ -38,6 +43,7 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
         self, plan: Plan, batch_size: int, ranks: tuple[int | None, int | None], buffer: int
     ) -> None:
         self._plan, self._batch_size = plan, batch_size
+        self._shape = Shape(batch_size, 1, plan.settings.clip_length)
         self._given_ranks, self._buffer = ranks, buffer
         recipe = Recipe.parse(None, None, torch.uint8, training=False)
         self._setup = make_setup(plan, recipe, WORKER_BYTES)
@@ -51,8 +57,9 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
     def layout(self) -> Layout:
         world_size = find_ranks(*self._given_ranks).world_size
         self._plan.check_one_size(self._batch_size)
-        length = self._plan.epoch_length(self._batch_size, world_size)
-        return Layout(length, self._batch_size * world_size, self._plan.default_shuffle_window)
+        return Pace(
+            self._plan, [self._shape], world_size, self._plan.default_shuffle_window
+        ).layout(0)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = torch.utils.data.get_worker_info()
@@ -71,12 +78,12 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
             self._setup,
             max(self._plan.sizes, key=math.prod),
             CPU,
-            batch_size=self._batch_size,
+            shape=self._shape,
             workers=1,
             connections=WORKER_CONNECTIONS,
         )
         running = Pass(replace(self._setup, buffers=batch_buffers()), budget, CPU)
-        running.start(_steps(epoch, own), len(own))
+        running.start(epoch.steps(Slot(int(row[0]), self._shape, row) for row in own), len(own))
         try:
             for seed in seeds.tolist():
                 yield (WorkerBatch if info else dict)(running.take(), seed=seed)
@@ -92,13 +99,6 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
         own = own[np.argsort(np.arange(len(own)) + self._buffer * random.random_sample(len(own)))]
         steps = layout.length // layout.slots
         return own[: steps * self._batch_size].reshape(steps, -1)
-
-
-def _steps(epoch: Epoch, positions: Ints) -> Iterator[Step]:
-    at_once = math.ceil(CLIPS_PLANNED_AT_ONCE / positions.shape[1])
-    for first in range(0, len(positions), at_once):
-        block = positions[first : first + at_once]
-        yield from epoch.steps_at(block[:, 0].tolist(), block)
 
 
 class Pipeline(webdataset.DataPipeline):  # type: ignore[misc]
@@ -117,8 +117,11 @@ def pipeline(
     *,
     batch_size: int = 1,
     clip_length: int = 1,
-    clip_stride: int = 1,
+    clip_stride: Bounds = 1,
     clip_hop: int | None = None,
+    sampling: str = "windows",
+    weight_by: str = "clip",
+    where: Where | None = None,
     fields: Sequence[str] = ("rgb",),
     shuffle_buffer: int = 256,
     seed: int = 0,
@@ -138,8 +141,16 @@ def pipeline(
         clip_length=clip_length,
         clip_stride=clip_stride,
         clip_hop=clip_hop,
+        sampling=sampling,
+        weight_by=weight_by,
+        where=where,
         shuffle=True,
     )
+    if plan.settings.shortest < plan.settings.clip_length or plan.settings.whole_scenes:
+        raise SettingError(
+            f"clip_length={clip_length!r}: a pipeline's batches all have one shape. Give a "
+            "number, or use ClipLoader."
+        )
     if "tracks" in plan.settings.stored_fields:
         raise SettingError("fields: an Augmenter cannot warp tracks. Use ClipLoader for them.")
     stream = BatchStream(

@@ -89,6 +89,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
 
 
+def parse_flag(name: str, value: object) -> bool:
+    """Text is refused, since "no" would count as true."""
+    if isinstance(value, str):
+        raise SettingError(f"{name}={value!r} is text. Give true or false, without quotes.")
+    return bool(value)
+
+
 def one_of(name: str, value: str, *choices: str) -> str:
     if value not in choices:
         raise SettingError(f"{name}={value!r} is unknown. Choose one of {', '.join(choices)}.")

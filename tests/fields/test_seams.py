@@ -13,7 +13,7 @@ import loaders
 import loaders.wds as ours
 import shardify
 from loaders import Augmenter, ClipLoader, query_tracks
-from loaders.sampling.sampler import Choice, Sampler
+from loaders.sampling.sampler import Sampler
 from shardify import ShardifyError
 from shardify.codecs import Codec
 from shardify.kinds import MapKind
@@ -96,12 +96,11 @@ class ToyEnds(Sampler):
     name = "toy-ends"
 
     def __len__(self):
-        return len(self.sequences)
+        return 1
 
-    def locate(self, clips, cycle_keys, clip_keys):
-        lasts = [self.sequences[clip][0].info.frames - 1 for clip in clips]
-        draws = zip(clips, lasts, clip_keys.uniform()[0], strict=True)
-        return [Choice(self.sequences[clip], [last, int(u * last)]) for clip, last, u in draws]
+    def frames(self, draw):
+        last = self.footage.frames - 1
+        return [last, int(draw.chances[0] * last)]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,207 @@
+"""One dataset's clips, numbered from 0: which sequence, which of its cameras, and which frames."""
+
+import logging
+import math
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from loaders.sampling.covisible import Covisible
+from loaders.sampling.footage import Footage, Views
+from loaders.sampling.nearby import Nearby
+from loaders.sampling.sampler import SAMPLERS, Draw, Sampler
+from loaders.sampling.scenes import choose_footage, report_left_out
+from loaders.sampling.settings import ClipSettings
+from loaders.sampling.shapes import Shape
+from loaders.sampling.where import Where, frame_mask
+from loaders.sampling.windows import Windows
+from shardify.common.arrays import Floats, Ints
+from shardify.common.errors import SettingError
+from shardify.common.keyed import Keys
+from shardify.common.lazy import lazy
+from shardify.format import Dataset, StoredScene
+
+log = logging.getLogger("shardify")
+
+
+class Choice(NamedTuple):
+    """One clip."""
+
+    views: Sequence[StoredScene]
+    frames: Sequence[Sequence[int]]
+    """For each view. They differ only where views are filled up."""
+
+
+class DatasetClips:
+    def __init__(self, dataset: Dataset, settings: ClipSettings, where: Where | None) -> None:
+        self.dataset, self.settings = dataset, settings
+        named = SAMPLERS.find(settings.sampling)
+        footage = choose_footage(dataset, settings, frame_mask(dataset, where))
+        if named.needs_neighbours:
+            footage = _with_neighbours(footage)
+        samplers = [_suitable(named, each)(each, settings) for each in footage]
+        self.samplers = [sampler for sampler in samplers if len(sampler)]
+        """One for each sequence that takes part."""
+        if len(self.samplers) < len(samplers):
+            self._report_short_scenes(samplers)
+        if not settings.shuffle:
+            self._report_tails()
+        self._counts = np.array([len(sampler) for sampler in self.samplers])
+        self._firsts = np.cumsum(self._counts) - self._counts
+        self._count, self._share = int(self._counts.sum()), 0
+        """With `weight_by="scene"`, the clips that each sequence gives in a cycle."""
+        if settings.weight_by == "scene" and settings.shuffle:
+            self._share = math.ceil(self._count / len(self.samplers))
+            self._count = self._share * len(self.samplers)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @lazy
+    def fingerprint(self) -> str:
+        """A saved state resumes only with the same one."""
+        places, masks = [], []
+        for number, sampler in enumerate(self.samplers):
+            footage = sampler.footage
+            places.append((footage.views[0].info.name, len(footage.views), sampler.variety))
+            if footage.usable is not None:
+                masks.append((number, zlib.crc32(footage.usable.tobytes())))
+        words = [f"{len(self)} ({_digest(places)})"]
+        if (names := {sampler.name for sampler in self.samplers}) != {Windows.name}:
+            words.append(f"by {' and '.join(sorted(names))}")
+        words += [f"where {_digest(masks)}"] * bool(masks) + ["per scene"] * bool(self._share)
+        return " ".join(words)
+
+    def locate(
+        self, clips: Ints, shapes: Sequence[Shape], cycle_keys: Keys, clip_keys: Keys
+    ) -> list[Choice]:
+        """Each clip has a key of its own, and that of its cycle through the dataset."""
+        sequences, numbers = self._split(clips, cycle_keys)
+        samplers = [self.samplers[sequence] for sequence in sequences.tolist()]
+        self._read_indexes(samplers)
+        shifts = self._shifts(cycle_keys, sequences).tolist()
+        most = max(sampler.longest for sampler in samplers)
+        chances = clip_keys.child("window").uniform(most + 1).T.tolist()
+        choices = []
+        for n, (sampler, clip, shape) in enumerate(
+            zip(samplers, numbers.tolist(), shapes, strict=True)
+        ):
+            cameras = sampler.footage.views
+            if len(cameras) > 1:
+                cameras = self._in_drawn_order(cameras, clip_keys[n : n + 1])[: shape.views]
+            length = shape.length * sampler.footage.shots_per_camera(shape.views)
+            frames = sampler.frames(Draw(clip, length, cameras[0], shifts[n], chances[n]))
+            choices.append(_dealt(frames, cameras, shape))
+        return choices
+
+    def overlaps(self, clips: Ints) -> Ints:
+        """Unshuffled: for each, how many of the clips before it may share frames with it."""
+        sequences = self._firsts.searchsorted(clips, "right") - 1
+        return np.asarray(np.minimum(self._overlaps[sequences], clips - self._firsts[sequences]))
+
+    @lazy
+    def _overlaps(self) -> Ints:
+        return np.array([sampler.overlap for sampler in self.samplers])
+
+    @lazy
+    def reach(self) -> int:
+        """Unshuffled, how many frames of video a clip may span if others overlap it, or else 0."""
+        windows = (s for s in self.samplers if isinstance(s, Windows) and s.overlap)
+        return max(((s.longest - 1) * self.settings.clip_stride[1] + 1 for s in windows), default=0)
+
+    def first_rows(self, cycle_key: Keys) -> Ints:
+        """For each clip, a frame near it as a row of the whole dataset. For `shuffle_window`."""
+        shifts = self._shifts(cycle_key, np.arange(len(self.samplers))).tolist()
+        rows = np.concatenate(
+            [
+                self.dataset.row(sampler.footage.views[0], 0) + sampler.places(shift)
+                for sampler, shift in zip(self.samplers, shifts, strict=True)
+            ]
+        )
+        if not self._share:
+            return rows
+        sequences, numbers = self._split(np.arange(len(self)), cycle_key)
+        return np.asarray(rows[self._firsts[sequences] + numbers])
+
+    def _split(self, clips: Ints, cycle_keys: Keys) -> tuple[Ints, Ints]:
+        """Each one's sequence, and its number there."""
+        if not self._share:
+            sequences = self._firsts.searchsorted(clips, "right") - 1
+            return sequences, clips - self._firsts[sequences]
+        # Evenly through a sequence's clips: a long one skips some, and a short one repeats all.
+        sequences, turns = np.divmod(clips, self._share)
+        counts = self._counts[sequences]
+        offsets = (cycle_keys.child("share").child(sequences).uniform()[0] * counts).astype(
+            np.int64
+        )
+        return sequences, (turns * counts + offsets) // self._share
+
+    def _shifts(self, cycle_keys: Keys, sequences: Ints) -> Floats:
+        shifts = cycle_keys.child("offset").child(sequences).uniform()[0]
+        return np.asarray(shifts * self.settings.shuffle)
+
+    def _in_drawn_order(self, views: Views, key: Keys) -> Views:
+        if not self.settings.shuffle:
+            return views
+        tickets = key.child("views").uniform(len(views))[:, 0]
+        return [views[number] for number in tickets.argsort()]
+
+    def _read_indexes(self, samplers: Sequence[Sampler]) -> None:
+        if self.dataset.store.remote:
+            views = (view for s in samplers if s.reads_index for view in s.footage.views)
+            groups = {v.group.name: v.group for v in views}.values()
+            self.dataset.indexes([g for g in groups if not self.dataset.has_read_index(g)])
+
+    def _report_short_scenes(self, samplers: Sequence[Sampler]) -> None:
+        span = min(sampler.span for sampler in samplers if not len(sampler))
+        longest = max(sampler.footage.frames for sampler in samplers)
+        if span > longest and not self.samplers:
+            raise SettingError(
+                f"{self.dataset.store.url}: a clip spans {span} frames, and the longest scene has "
+                f"{longest}. Lower clip_length or clip_stride."
+            )
+        reason, remedy = f"have no room for a clip of {span} frames", "Shorten the clips."
+        if "tracks" in self.settings.fields:
+            reason += " with bindings"
+        if any(sampler.footage.usable is not None for sampler in samplers):
+            reason += " that `where` allows"
+            remedy = 'Shorten the clips, allow more frames, or pass sampling="nearby".'
+        report_left_out(self.dataset, len(self.samplers), len(samplers), reason, remedy)
+
+    def _report_tails(self) -> None:
+        if count := sum(isinstance(s, Windows) and s.leaves_tail for s in self.samplers):
+            log.warning(
+                "%s: the last frames of %d of %d scenes are in no clip. cover_tail=True adds them.",
+                *(self.dataset.store.url, count, len(self.samplers)),
+            )
+
+
+def _suitable(named: type[Sampler], footage: Footage) -> type[Sampler]:
+    if footage.is_video or not named.needs_order:
+        return named
+    return Covisible if footage.has_neighbours else Nearby
+
+
+def _with_neighbours(footage: list[Footage]) -> list[Footage]:
+    kept = [each for each in footage if each.has_neighbours]
+    reason = "do not say which frames see the same things"
+    remedy = 'Convert the dataset with --covisibility, or pass sampling="nearby".'
+    report_left_out(footage[0].dataset, len(kept), len(footage), reason, remedy)
+    return kept
+
+
+def _dealt(frames: Sequence[int], cameras: Views, shape: Shape) -> Choice:
+    """With too few cameras, they take turns, each round with the next of the frames."""
+    if len(cameras) == shape.views:
+        return Choice(cameras, [frames] * shape.views)
+    turns = [divmod(view, len(cameras)) for view in range(shape.views)]
+    return Choice(
+        [cameras[camera] for _, camera in turns],
+        [frames[turn * shape.length :][: shape.length] for turn, _ in turns],
+    )
+
+
+def _digest(values: object) -> str:
+    return f"{zlib.crc32(repr(values).encode()):08x}"

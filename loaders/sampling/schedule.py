@@ -1,0 +1,73 @@
+"""What is left of an epoch, as steps: the shape of each, and the positions that a rank takes."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from loaders.sampling.order import Layout
+from loaders.sampling.shapes import Rounds, Shape
+from shardify.common.arrays import Ints
+from shardify.common.keyed import Keys
+
+
+class Slot(NamedTuple):
+    """One rank's place in one step."""
+
+    start: int
+    """The position of the global batch."""
+    shape: Shape
+    positions: Ints
+
+
+def batch_size_varies(shapes: list[Shape]) -> bool:
+    return shapes[0].clips != shapes[-1].clips
+
+
+class Schedule:
+    """The same on every rank."""
+
+    def __init__(
+        self,
+        shapes: list[Shape],
+        key: Keys,
+        layout: Layout,
+        world_size: int,
+        *,
+        step: int,
+        start: int | None,
+        shuffled: bool,
+    ) -> None:
+        """It begins with the epoch's `step`, at the position `start` or else at that step's own."""
+        self._rounds = Rounds(shapes, layout.steps, key)
+        self._layout, self._world_size, self._varies = layout, world_size, batch_size_varies(shapes)
+        self.first_step, self._skipped = step, self._rounds.at(step)[1]
+        self._start = self._skipped * world_size if start is None else start
+        # After a change of world size, a last step that may be smaller takes what is left.
+        unit = world_size * (1 if self._varies else shapes[0].clips)
+        whole, rest = divmod(max(0, layout.length - self._start), unit)
+        units = whole + bool(rest and not shuffled)
+        self._end = self._start + units * unit
+        self._count = bisect_left(range(units), self._end, key=self.consumed_before)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def consumed_before(self, number: int) -> int:
+        """The clips that all ranks have had before that one of these steps."""
+        own = self._rounds.at(self.first_step + number)[1] - self._skipped
+        return min(self._start + own * self._world_size, self._end)
+
+    def slots(self, rank: int) -> Iterator[Slot]:
+        return (self.slot(number, rank) for number in range(len(self)))
+
+    def slot(self, number: int, rank: int) -> Slot:
+        shape, start = self._rounds.at(self.first_step + number)[0], self.consumed_before(number)
+        if not self._varies:
+            first = start + rank * shape.clips
+            return Slot(start, shape, self._layout.dealt(np.arange(first, first + shape.clips)))
+        # In turns, so that a rank keeps to its own shards of a `shuffle_window` at any batch size.
+        end = min(start + shape.clips * self._world_size, self._end)
+        positions = np.arange(start + rank, end, self._world_size)
+        return Slot(start, shape._replace(clips=len(positions)), positions)

@@ -1,0 +1,47 @@
+"""`where=`: from a user's function of the table to a mask over a dataset's frames."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardify.common.arrays import Array, Flags
+from shardify.common.errors import SettingError
+from shardify.format import Dataset
+from shardify.format.frames import Frames
+
+Where = Callable[[Mapping[str, Array]], Any]
+
+EXAMPLE = 'lambda table: table["K"][:, 0, 0] < 2000'
+
+
+def frame_mask(dataset: Dataset, where: Where | None) -> Flags | None:
+    """With a row for each frame of every split."""
+    if where is None:
+        return None
+    url = dataset.store.url
+    if not callable(where):
+        raise SettingError(
+            f"{url}: `where` is a {type(where).__name__}. Give a function, such as {EXAMPLE}."
+        )
+    table = Frames(dataset).table()
+    columns, rows = list(table), len(table["frame"])
+    try:
+        answer = where(table)
+    except KeyError as error:
+        raise SettingError(
+            f"{url}: `where` asks for {error}, and the table's columns are {', '.join(columns)}. "
+            "If only some datasets of a mix have a column, give those a `where` of their own."
+        ) from error
+    mask = np.array(answer)
+    if mask.shape != (rows,):
+        found = f"shape {mask.shape}" if mask.ndim else f"a {type(answer).__name__}"
+        raise SettingError(
+            f"{url}: `where` returned {found}. Return one bool for each of the table's {rows:,} "
+            f"rows, which are the frames of all splits, as in {EXAMPLE}."
+        )
+    if mask.dtype != bool:
+        raise SettingError(
+            f"{url}: `where` returned {mask.dtype} values. Return bools, as in {EXAMPLE}."
+        )
+    return mask

@@ -1,0 +1,188 @@
+import itertools
+import logging
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from shardify import ShardifyError
+from tests.sampling.worlds import WORLDS, is_connected, make, named, places, planned, shots
+
+MANY = {"batch_size": 100, "steps_per_epoch": 5}
+
+
+def test_each_gap_is_drawn(videos):
+    found = shots(make(videos, sampling="gaps", clip_length=3, clip_stride=(1, 3), **MANY))
+    counts = Counter(tuple(np.diff(frames)) for _, frames in found)
+
+    assert set(counts) == set(itertools.product((1, 2, 3), repeat=2))
+    assert min(counts.values()) > 30
+
+
+def test_short_clips_reach_both_ends_and_the_highest_stride(videos):
+    options = {"scenes": "short", "clip_length": (2, 20), "clip_stride": (1, 5)}
+    found = shots(make(videos, batch_size=150, steps_per_epoch=19, **options))
+    pairs = [frames for _, frames in found if len(frames) == 2]
+
+    assert {last - first for first, last in pairs} == {1, 2, 3, 4, 5}
+    assert {frame for _, frames in found for frame in frames} == set(range(26))
+
+
+def test_nearby_in_video_is_near_in_time(videos):
+    found = shots(make(videos, scenes="long", sampling="nearby", clip_length=3, **MANY))
+    offsets = {f - frames[0] for _, frames in found if 6 <= frames[0] < 84 for f in frames[1:]}
+
+    assert offsets == set(range(-6, 7)) - {0}
+    assert {len(set(frames)) for _, frames in found} == {3}
+    assert {frames[0] for _, frames in found} == set(range(90))
+
+
+@pytest.mark.parametrize("sampling", ["windows", "gaps"])
+def test_photographs_are_never_taken_for_video(photos, sampling):
+    found = shots(make(photos, sampling=sampling, clip_length=2, clip_stride=5, **MANY))
+    apart = {
+        name: [abs(np.diff(places(name)[list(own)]).item()) for n, own in found if n == name]
+        for name in ("church", "statue", "unposed")
+    }
+
+    assert set(apart["church"]) == {1, 2}  # its neighbours
+    assert max(apart["statue"]) <= 8 and np.median(apart["statue"]) <= 3  # the nearest poses
+    assert max(apart["unposed"]) > 15 and min(apart["unposed"]) > 0  # any other
+
+
+def test_single_photographs_each_come_once(photos):
+    assert sorted(shots(make(photos, clip_stride=3))) == sorted(
+        (name, (frame,))
+        for name in ("church", "statue", "unposed", "pair")
+        for frame in range(WORLDS[name].frames)
+    )
+
+
+def test_a_walk_leaves_a_small_island_and_repeats_only_if_it_must(photos):
+    loader = make(
+        photos, sampling="covisible", clip_length=(2, 14), batch_size=9, steps_per_epoch=26
+    )
+    for clip in (clip for step in planned(loader) for clip in step.clips):
+        ((name, frames),) = named(clip)
+        assert is_connected(name, frames)
+        assert len(set(frames)) == {"church": len(frames), "pair": 2}[name]
+        assert clip.repeated == [frame in frames[:n] for n, frame in enumerate(frames)]
+
+
+def test_covisible_says_what_it_needs(videos, rigs, caplog):
+    with pytest.raises(ShardifyError, match=r"all 5 scenes .* with --covisibility"):
+        make(rigs, sampling="covisible")
+    with caplog.at_level(logging.WARNING):
+        assert len(make(videos, sampling="covisible")) == 130
+    assert "1 of 3 scenes do not say which frames" in caplog.text
+
+
+def test_a_whole_scene_is_one_clip(videos, photos):
+    found = dict(
+        shots(make({videos: 1, photos: 1}, shuffle=False, clip_length="scene", clip_stride=2))
+    )
+    assert len(found) == 7
+    for name, frames in found.items():
+        assert frames == tuple(range(0, WORLDS[name].frames, 2 if WORLDS[name].ordered else 1))
+    spread = dict(shots(make(videos, sampling="whole", clip_length=4)))
+    assert spread == {"long": (0, 30, 59, 89), "mid": (0, 13, 26, 39), "short": (0, 8, 17, 25)}
+
+
+def test_scenes_weigh_alike_and_all_their_clips_get_a_turn(videos):
+    loader = make(videos, weight_by="scene")
+    found = shots(loader)
+
+    assert Counter(name for name, _ in found) == {"long": 52, "mid": 52, "short": 52}
+    assert len(set(found)) == 52 + 40 + 26
+    assert len(set(shots(loader, 20))) == 156
+
+
+def test_views_are_filled_with_the_same_cameras_later(rigs):
+    loader = make(rigs, views=3, clip_length=2, fill_views=True, shuffle=False)
+    clips = [named(clip) for step in planned(loader) for clip in step.clips]
+
+    assert clips[1] == (("rig_0", (2, 3)), ("rig_1", (2, 3)), ("rig_2", (2, 3)))
+    assert clips[16] == (("stereo_0", (4, 5)), ("stereo_1", (4, 5)), ("stereo_0", (6, 7)))
+    assert len(clips) == 15 + 7
+
+
+def test_every_shape_gets_its_share_even_of_short_epochs(videos):
+    loader = make(videos, scenes="long", clip_length=(2, 9), clip_hop=7, frames_per_batch=12)
+    epochs = [planned(loader) for _ in range(160)]
+    lengths = Counter(step.slot.shape.length for steps in epochs for step in steps)
+
+    assert {len(steps) for steps in epochs} == {len(loader)} == {4}
+    assert set(lengths) == set(range(2, 10)) and min(lengths.values()) > 60
+    for steps in epochs:
+        drawn = steps[0].epoch.order
+        assert not drawn.at(np.arange(drawn.layout.length))[1].any()  # no second cycle
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_masked_windows_equal_a_brute_force_list(videos, seed):
+    random = np.random.default_rng(seed)
+    length, stride = random.integers(1, 4, 2).tolist()
+    usable = random.random(90) < 0.8
+    options = {"clip_length": length, "clip_stride": stride, "clip_hop": 1, "scenes": "long"}
+    loader = make(videos, where=lambda table: usable[table["frame"]], **options)
+    windows = (range(start, start + length * stride, stride) for start in range(90))
+
+    assert sorted(frames for _, frames in shots(loader)) == [
+        tuple(window) for window in windows if window[-1] < 90 and usable[window].all()
+    ]
+
+
+def test_where_can_drop_one_camera_of_a_rig(rigs):
+    loader = make(rigs, views=2, where=lambda table: table["scene"] != "rig_1")
+    assert {name for name, _ in shots(loader)} == {"rig_0", "rig_2", "stereo_0", "stereo_1"}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"where": lambda table: table["frame"] != 6},
+        {"where": None},
+        {"weight_by": "scene"},
+        {"sampling": "gaps"},
+        {"clip_length": (1, 2)},
+    ],
+)
+def test_state_of_other_choices_is_refused(videos, other):
+    options = {"where": lambda table: table["frame"] != 5}
+    state = make(videos, **options).state_dict()
+    make(videos, where=lambda table: table["K"][:, 0, 0] != 11).load_state_dict(state)
+    with pytest.raises(ShardifyError, match="belongs to another loader"):
+        make(videos, **options | other).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"where": "frame > 3"}, "is a str. Give a function"),
+        ({"where": lambda t: t["frame"][1:] > 3}, r"shape \(155,\).* 156 rows"),
+        ({"where": lambda t: t["K"] > 3}, r"shape \(156, 3, 3\)"),
+        ({"where": lambda t: None}, "returned a NoneType"),
+        ({"where": lambda t: t["frame"] % 2}, "int64 values. Return bools"),
+        ({"where": lambda t: t["focal_length_mm"] > 0}, "allows no frame.*NaN"),
+        ({"where": lambda t: t["scene"] == "mid", "scenes": "long"}, "only 40 of other scenes"),
+        ({"where": lambda t: t["focal"] > 0}, "'focal', and the table's columns are scene, frame"),
+        ({"where": lambda t: t["frame"] % 2 == 0, "clip_length": 2}, "that `where` allows"),
+        ({"batch_size": 2, "frames_per_batch": 8}, "only one of them"),
+        ({"frames_per_batch": 500, "clip_length": (1, 2)}, "too few.*Lower frames_per_batch"),
+        ({"clip_length": (4, 2)}, r"pair \(low, high\)"),
+        ({"clip_length": "(2, 4)"}, r"is text.*\[2, 8\]"),
+        ({"clip_length": (1, 10**9), "sampling": "nearby"}, "longest scene has 90"),
+        ({"clip_length": (2, 4), "track_query": 2}, "outside clip_length"),
+        ({"clip_length": "scene", "batch_size": 2}, "a batch is one scene"),
+        ({"views": (1, 2)}, "fill_views=True"),
+        ({"weight_by": "frame"}, "Choose one of clip, scene"),
+        ({"shuffle": "no"}, "true or false"),
+        ({"size": [(4, 4), (4, 0)]}, r"not \(H, W\)"),
+        ({"size": {"aspect": (0.5, 2)}}, "either `width` or `area`"),
+        ({"size": {"aspect": (0.5, 2), "width": 100}}, "holds 0 sizes.*multiples of 14"),
+        ({"size": {"aspect": (0.5, 2), "height": 98}}, "Choose from aspect, width"),
+    ],
+)
+def test_mistakes_are_explained(videos, options, message):
+    with pytest.raises(ShardifyError, match=message):
+        make(videos, **options)
