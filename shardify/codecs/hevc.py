@@ -3,10 +3,10 @@
 The decoder reports damage only if it is told to stop at every error, also in metadata.
 """
 
+from shardify.codecs.sei import AFFECT_PIXELS, read_messages
+
 NOTE, FILLER = 39, 38
 """The types of unit: SEI before a picture, and padding. Pictures' checksums come after them."""
-AFFECT_PIXELS = (19, 47)
-"""The notes on film grain and on orientation."""
 
 
 def blank_notes(packet: memoryview, configuration: bytes) -> None:
@@ -15,6 +15,8 @@ def blank_notes(packet: memoryview, configuration: bytes) -> None:
         return
     width, start = (configuration[21] & 3) + 1, 0
     while (unit := start + width) + 2 < len(packet):
-        if packet[unit] >> 1 == NOTE and packet[unit + 2] not in AFFECT_PIXELS:
-            packet[unit] = FILLER << 1
         start = unit + int.from_bytes(packet[start:unit], "big")
+        if packet[unit] >> 1 == NOTE:
+            kinds = (kind for kind, _ in read_messages(packet[unit + 2 : start]))
+            if AFFECT_PIXELS.isdisjoint(kinds):
+                packet[unit] = FILLER << 1

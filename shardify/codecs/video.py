@@ -14,6 +14,7 @@ import numpy as np
 from shardify.codecs.jpeg import PngOrJpeg
 from shardify.codecs.mp4_file import Head, Track, decode_head
 from shardify.codecs.stream import CarryOn, Pending, Pieces, Reader, StreamCodec, Supply
+from shardify.codecs.tone_map import ToneMap
 from shardify.codecs.video_pixels import decode, error_options, to_rgb
 from shardify.common.arrays import Array, Ints
 from shardify.common.errors import DamagedDataError
@@ -87,7 +88,7 @@ class VideoReader(Reader):
         self._latest = -1
         """The position of the frame that it gave last."""
         self._skipped: set[int] = set()
-        self._ready: dict[int, VideoFrame] = {}
+        self._ready: dict[int, tuple[VideoFrame, ToneMap | None]] = {}
 
     def read(self, positions: Sequence[int], supply: Supply) -> Iterator[Pending]:
         if not 0 <= positions[0] <= positions[-1] < len(self._owns):
@@ -102,7 +103,7 @@ class VideoReader(Reader):
                     while position not in self._ready:
                         self._forget_before(position - self._overlap)
                         self._advance(position, needed, positions[-1], end, supply)
-                    yield partial(_finish, self._ready[position], self._head.track)
+                    yield partial(_finish, *self._ready[position], self._head.track)
         except Exception:
             self._decoder = None
             self._ready.clear()
@@ -194,7 +195,8 @@ class VideoReader(Reader):
                 raise ValueError("its video is corrupt")
             if position < self._latest:
                 raise ValueError("its video's frames are not in the order of their times")
-            self._ready[position], self._latest = frame, position
+            self._ready[position] = frame, ToneMap.of(frame, self._head.track.colour)
+            self._latest = position
 
     def _forget_before(self, position: int) -> None:
         for earlier in [p for p in self._ready if p < position]:
@@ -219,11 +221,11 @@ def _make_decoder(track: Track, threads: int) -> "VideoCodecContext":
     return decoder  # type: ignore[no-any-return]
 
 
-def _finish(frame: "VideoFrame", track: Track) -> Array:
+def _finish(frame: "VideoFrame", tone_map: ToneMap | None, track: Track) -> Array:
     if (frame.height, frame.width) != (track.height, track.width):
         raise ValueError(f"its video changes size, to {frame.width} x {frame.height}")
     with _decoding():
-        return to_rgb(frame, track.orientation)
+        return to_rgb(frame, track.orientation, tone_map)
 
 
 @contextmanager

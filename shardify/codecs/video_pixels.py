@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from shardify.codecs.hevc import blank_notes
+from shardify.codecs.tone_map import BT2020, UNTAGGED, ToneMap
 from shardify.common.arrays import Array, Size
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _USABLE_MATRICES = {number: number for number in (0, 1, 2, 4, 5, 6, 7, 9)} | {10: 9}
 """By H.273's numbers. The scaler refuses the others, which players treat as untagged."""
-_UNTAGGED = 2
 _thread = threading.local()
 
 
@@ -76,15 +76,32 @@ def decode(decoder: "VideoCodecContext", packet: "Packet[Any]") -> list["VideoFr
     return decoder.decode(packet)
 
 
-def to_rgb(frame: "VideoFrame", orientation: Orientation) -> Array:
-    """(H, W, 3) uint8, which need not be contiguous."""
+def to_rgb(
+    frame: "VideoFrame",
+    orientation: Orientation,
+    tone_map: ToneMap | None,
+    width: int | None = None,
+) -> Array:
+    """(H, W, 3) uint8, which need not be contiguous. `width` is that before turning."""
     from av.video.reformatter import VideoReformatter
 
-    frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, _UNTAGGED)
+    frame.colorspace = _USABLE_MATRICES.get(frame.colorspace, UNTAGGED)
+    if tone_map and frame.colorspace == UNTAGGED:
+        frame.colorspace = BT2020
     # These two change no pixel, but PyAV 17 refuses some of their values.
-    frame.color_trc = frame.color_primaries = _UNTAGGED
-    # Setting a scaler up costs as much as using it. An old PyAV's keeps its last colours.
-    if getattr(_thread, "colours", None) != (colours := (frame.colorspace, frame.color_range)):
-        _thread.scaler, _thread.colours = VideoReformatter(), colours
-    rgb = _thread.scaler.reformat(frame, format="rgb24", threads=1)
-    return orientation.applied(rgb.to_ndarray())
+    frame.color_trc = frame.color_primaries = UNTAGGED
+    if not hasattr(_thread, "scaler"):  # setting one up costs as much as using it
+        _thread.scaler = VideoReformatter()
+    rgb = _thread.scaler.reformat(
+        frame, width, format="gbrp16le" if tone_map else "rgb24", threads=1
+    )
+    if not tone_map:
+        return orientation.applied(rgb.to_ndarray())
+    green, blue, red = wide_planes(rgb)
+    return orientation.applied(tone_map.applied([red, green, blue]))
+
+
+def wide_planes(frame: "VideoFrame") -> list[Array]:
+    """(H, W) views of a frame with 16-bit planes of full size."""
+    planes = (np.frombuffer(cast(bytes, plane), "<u2") for plane in frame.planes)
+    return [plane.reshape(frame.height, -1)[:, : frame.width] for plane in planes]

@@ -14,12 +14,13 @@ from shardify.common.settings import format_size
 from shardify.convert.declare import declare_columns
 from shardify.convert.encode import Encoder, Sample
 from shardify.convert.options import Options
-from shardify.convert.plan import VIDEO_SUFFIXES, GroupPlan, estimate_bytes, kept_bytes
+from shardify.convert.plan import GroupPlan, estimate_bytes, kept_bytes
 from shardify.format import tar
 from shardify.format.fields import sample_key
 from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import SceneDetails
 from shardify.sources.blame import blame
+from shardify.sources.video import VIDEO_SUFFIXES
 from shardify.sources.workspace import Workspace
 
 log = logging.getLogger("shardify")

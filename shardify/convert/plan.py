@@ -14,11 +14,11 @@ from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Scene, Source, SourceError
 from shardify.sources.base import USUAL_FRAMES, USUAL_SIZE
+from shardify.sources.video import VIDEO_SUFFIXES
 
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""
 MAX_GROUPS = 5000
-VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".mov")
 
 BYTES_PER_PIXEL = {"colour": 1.5, "depth": 4, "normal": 12, "labels": 1, "smooth": 4, "flow": 8}
 """By kind, before compression."""
@@ -152,7 +152,7 @@ def estimate_bytes(
 
 def kept_bytes(scene: Scene, encoding: Encoding) -> int:
     """Of its videos or JPEG files, if they are stored as they are."""
-    suffixes = VIDEO_SUFFIXES if encoding.video == "keep" else ()
+    suffixes: tuple[str, ...] = VIDEO_SUFFIXES if encoding.video == "keep" else ()
     if not (encoding.jpeg or encoding.max_side):
         suffixes += (".jpg", ".jpeg")
     return sum(file.size for file in scene.files if file.path.lower().endswith(suffixes))

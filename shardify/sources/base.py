@@ -80,6 +80,11 @@ class VideoPicture(ABC):
     def shape(self) -> tuple[int, int, int]:
         """(H, W, 3), upright."""
 
+    @property
+    @abstractmethod
+    def time_s(self) -> float:
+        """When it is shown, counted from the video's first frame."""
+
     def __deepcopy__(self, _: object) -> "VideoPicture":
         return self  # it never changes
 

@@ -38,6 +38,8 @@ class Entry:
     open: Callable[[], BinaryIO]
     file: FileInfo | None = None
     """None for an archive's member."""
+    chunks: Callable[[], Iterator[bytes]] | None = None
+    """For one that `open` would hold in memory whole."""
 
     def read(self) -> bytes:
         if self.size > MAX_MEMBER_BYTES:
@@ -81,6 +83,18 @@ def is_clutter(path: str) -> bool:
 
 def stored_entry(store: Store, file: FileInfo) -> Entry:
     return Entry(file.path, file.size, partial(open_file, store, file), file)
+
+
+@contextmanager
+def seekable(entry: Entry, workspace: Workspace) -> Iterator[Entry]:
+    """For a file too large for memory. If need be, it is unpacked to scratch meanwhile."""
+    if not entry.chunks:
+        yield entry
+        return
+    with workspace.scratch_file() as spool:
+        for chunk in entry.chunks():
+            workspace.spool(chunk, spool)
+        yield Entry(entry.place, spool.tell(), partial(_open_slice, spool, 0, spool.tell()))
 
 
 def member_name(archive: FileInfo, listed: str) -> str | None:

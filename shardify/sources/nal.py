@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_RECOVERY_POINT = 6
+from shardify.codecs.sei import RECOVERY_POINT, read_messages
+from shardify.sources.video_tags import untagged_packet
+
 _FIRST_X264_WITH_STANDARD_444 = 151
 
 
@@ -23,9 +25,13 @@ class Inspector:
 
     def __init__(self, codec: str, config: bytes, full_chroma: bool) -> None:
         self._is_h264, self._config, self._full_chroma = codec == "h264", config, full_chroma
+        self._codec = codec
         fields_at = 4 if self._is_h264 else 21
         if len(config) <= fields_at or config[0] != 1:
-            raise ValueError("it does not begin with its parameter sets, as an mp4 does")
+            raise ValueError(
+                "it does not begin with its parameter sets, as an mp4 does; convert it without "
+                "--video keep"
+            )
         self._length_bytes = 1 + (config[fields_at] & 3)
         self._layers = 1 if self._is_h264 else config[fields_at] >> 3 & 7
         """Temporal ones; 0 if unknown."""
@@ -54,13 +60,16 @@ class Inspector:
             unusual=traits.unusual or new_sequence,
         )
 
+    def untagged(self, packet: bytes) -> bytes:
+        return untagged_packet(self._codec, self._units(packet), self._length_bytes)
+
     def _h264(self, types: list[int], units: list[memoryview]) -> Traits:
         slices = [unit for kind, unit in zip(types, units, strict=True) if 1 <= kind <= 5]
         recovers = False
         for unit in (unit for kind, unit in zip(types, units, strict=True) if kind == 6):
-            for kind, message in _messages(unit):
+            for kind, message in read_messages(unit[1:]):
                 # Its first bits say: after 0 frames, and exactly.
-                recovers |= kind == _RECOVERY_POINT and message[:1] >= b"\xc0"
+                recovers |= kind == RECOVERY_POINT and message[:1] >= b"\xc0"
                 self._check_encoder(message)
         closed = 5 in types
         unreferenced = all(not unit[0] & 0x60 for unit in slices) and max(types) < 10
@@ -102,12 +111,3 @@ class Inspector:
             rest = rest[end:]
         if any(rest) or not found:
             raise ValueError("it is cut short or corrupt (a packet's parts do not add up)")
-
-
-def _messages(unit: memoryview) -> Iterator[tuple[int, bytes]]:
-    """The types and contents in an H.264 SEI unit."""
-    data, at = bytes(unit[1:]).replace(b"\0\0\3", b"\0\0"), 0
-    numbers = re.compile(rb"(\xff*[^\xff])(\xff*[^\xff])")
-    while match := numbers.match(data, at):
-        at = match.end() + sum(match[2])
-        yield sum(match[1]), data[match.end() : at]

@@ -5,18 +5,20 @@ import os
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from shardify.codecs.video_pixels import Orientation, decode, error_options, to_rgb
+from shardify.codecs.tone_map import ToneMap
+from shardify.codecs.video_pixels import Orientation, decode, error_options, to_rgb, wide_planes
 from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, VideoPicture, reading
 from shardify.sources.files import Entry
-from shardify.sources.video_runs import Run, check_one_kind, cut_into_runs
+from shardify.sources.video_runs import USE_PNG, Run, check_one_kind, cut_into_runs
 from shardify.sources.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -25,6 +27,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+VIDEO_SUFFIXES = ".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mxf"
+CONTAINERS = "mp4,matroska,avi,mpegts,mxf"
+"""FFmpeg's names for those. With any other, a file could pose as a playlist of more files."""
 
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -43,8 +49,8 @@ def _decoding(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """`kind` names the container, so that no file can pose as a playlist of others."""
+def open_video(entry: Entry) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """Of several streams, it gives the one with the most pixels: no preview, and no still."""
     import av
 
     # Before PyAV 19, a tag that is not UTF-8 is an error unless told otherwise.
@@ -53,11 +59,16 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
     with (
         entry.open() as file,
         _decoding(entry.place),
-        av.open(file, "r", format=kind, **any_tags) as container,
+        av.open(
+            file, "r", container_options={"format_whitelist": CONTAINERS}, **any_tags
+        ) as container,
     ):
         covers = av.stream.Disposition.attached_pic
-        stream = next((s for s in container.streams.video if not s.disposition & covers), None)
-        if stream is None or not stream.codec_context:
+        videos = [
+            s for s in container.streams.video if s.codec_context and not s.disposition & covers
+        ]
+        stream = max(videos, key=lambda s: max(1, s.frames) * s.height * s.width, default=None)
+        if stream is None:
             raise BadSceneError(f"{entry.place} holds no video that can be decoded")
         with reading(entry.place):
             check_frame_size(stream.codec_context.height, stream.codec_context.width)
@@ -66,7 +77,7 @@ def open_video(entry: Entry, kind: str) -> Iterator[tuple["InputContainer", "Vid
 
 def video_size(entry: Entry) -> tuple[int, int]:
     """As coded, which may be on its side."""
-    with open_video(entry, "mp4") as (_, stream):
+    with open_video(entry) as (_, stream):
         return stream.codec_context.height, stream.codec_context.width
 
 
@@ -87,31 +98,58 @@ def video_pictures(
     video: Entry | str | os.PathLike[str],
     workspace: Workspace,
     frames: Container[int] | None = None,
+    *,
+    square_pixels: bool = False,
 ) -> Iterator[VideoPicture]:
-    """An mp4's or mov's frames as a player shows them, each to be the `rgb` of a Frame.
+    """A video's frames as a player shows them, each to be the `rgb` of a Frame.
 
     `frames` chooses some by number, such as `range(0, 600, 2)`. Use all that it gives, in order.
+    `square_pixels` stretches an anamorphic video, after which no camera of its own pixels fits.
     """
     entry = video if isinstance(video, Entry) else _local_entry(Path(video))
-    with reading(entry.place), open_video(entry, "mp4") as (container, stream):
+    with reading(entry.place), open_video(entry) as (container, stream):
+        stretch = (stream.sample_aspect_ratio if square_pixels else None) or 1
+        coded = stream.codec_context
+        width = max(1, round(coded.width * stretch))
+        check_frame_size(coded.height, width)
+        is_stretched = width != coded.width
         if workspace.keeps_video:
+            if is_stretched:
+                raise ValueError(f"its pixels are not square; {USE_PNG}")
             with entry.open() as file:
                 check_one_kind(file)
             for run in cut_into_runs(container, stream, frames):
                 yield from (KeptPicture(run, position) for position in range(run.frames))
             return
-        decoder = stream.codec_context
-        decoder.thread_type = "AUTO"
-        decoder.thread_count = min(workspace.threads, 8)
-        decoder.options = error_options(decoder.name)
-        orientation = None
-        decoded = (frame for packet in container.demux(stream) for frame in decode(decoder, packet))
-        for number, frame in enumerate(decoded):
+        orientation, declared = None, (coded.color_primaries, coded.color_trc)
+        for number, (frame, time) in enumerate(_timed_frames(container, stream, workspace.threads)):
             if frame.is_corrupt:
                 raise BadSceneError(f"{entry.place} is corrupt at frame {number}")
             orientation = orientation or Orientation.of(frame)
             if frames is None or number in frames:
-                yield DecodedPicture(frame, orientation, entry.place)
+                own_width = max(1, round(frame.width * stretch)) if is_stretched else frame.width
+                yield DecodedPicture(
+                    frame, orientation, ToneMap.of(frame, declared), own_width, time, entry.place
+                )
+
+
+def _timed_frames(
+    container: "InputContainer", stream: "VideoStream", threads: int
+) -> Iterator[tuple["VideoFrame", float]]:
+    decoder = stream.codec_context
+    decoder.thread_type = "AUTO"
+    decoder.thread_count = min(threads, 8)
+    decoder.options = error_options(decoder.name)
+    tick, usual_gap = stream.time_base or 0, 1 / (stream.guessed_rate or Fraction(30))
+    first = time = None
+    for packet in container.demux(stream):
+        for frame in decode(decoder, packet):
+            # An avi only has the times at which its frames are decoded.
+            stamp = frame.dts if container.format.name == "avi" else frame.pts
+            guess = 0 if time is None else time + usual_gap
+            time = guess if stamp is None else stamp * tick
+            first = time if first is None else first
+            yield frame, float(time - first)
 
 
 def _local_entry(path: Path) -> Entry:
@@ -122,15 +160,25 @@ def _local_entry(path: Path) -> Entry:
 class DecodedPicture(VideoPicture):
     frame: "VideoFrame"
     orientation: Orientation
+    tone_map: ToneMap | None
+    width: int
+    """Before it is turned."""
+    time: float
     place: str
 
     @property
+    def time_s(self) -> float:
+        return self.time
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return (*self.orientation.shown_size(self.frame.height, self.frame.width), 3)
+        return (*self.orientation.shown_size(self.frame.height, self.width), 3)
 
     def pixels(self) -> Array:
         with _decoding(self.place):
-            return np.ascontiguousarray(to_rgb(self.frame, self.orientation))
+            return np.ascontiguousarray(
+                to_rgb(self.frame, self.orientation, self.tone_map, self.width)
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,13 +187,17 @@ class KeptPicture(VideoPicture):
     position: int
 
     @property
+    def time_s(self) -> float:
+        return self.run.times_s[self.position]
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return *self.run.size, 3
 
 
 def ffv1_frames(entry: Entry) -> Iterator[Callable[[], dict[str, Array]]]:
     """An intra-only `gbrap16le` FFV1 video. Calling a frame decodes its planes, by letter."""
-    with open_video(entry, "matroska") as (container, stream):
+    with open_video(entry) as (container, stream):
         codec = stream.codec_context
         if (codec.name, codec.pix_fmt) != ("ffv1", "gbrap16le"):
             raise BadSceneError(
@@ -183,7 +235,4 @@ def _decode_ffv1(packet: bytes, settings: dict[str, Any], place: str) -> dict[st
         setattr(decoder, name, value)
     with _decoding(place):
         (frame,) = decoder.decode(av.Packet(packet))
-    return {
-        letter: np.frombuffer(cast(bytes, plane), "<u2").reshape(frame.height, -1)[:, : frame.width]
-        for letter, plane in zip("GBRA", frame.planes, strict=True)
-    }
+    return dict(zip("GBRA", wide_planes(frame), strict=True))

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 import numpy as np
 
 from shardify.codecs.mp4_file import Head, Track, encode_head
+from shardify.codecs.tone_map import ToneMap, frame_colours
 from shardify.codecs.video import VideoReader
 from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.nal import Inspector, Traits
+from shardify.sources.video_tags import untagged_config
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -42,6 +44,8 @@ class Run:
     frames: int
     size: Size
     """Upright."""
+    times_s: tuple[float, ...] = ()
+    """When the video that it was cut from shows each, from its first frame on."""
 
 
 class _Picture(NamedTuple):
@@ -104,15 +108,17 @@ def cut_into_runs(
     codec = stream.codec_context
     if codec.name not in ("h264", "hevc"):
         raise ValueError(f"it is {codec.name}, but --video keep takes only H.264 and HEVC")
+    declared = codec.color_primaries, codec.color_trc
     packets, first = _first_frame(container, stream)
     if first is None:
         return
-    track = _track(stream, first)
+    track = _track(stream, first, declared)
     inspector = Inspector(
         track.codec, track.config, "444" in first.format.name or first.format.is_rgb
     )
     size = track.orientation.shown_size(track.height, track.width)
-    groups = _groups(_pictures(packets, inspector, first.pts or 0))
+    start, tick = first.pts or 0, stream.time_base or 0
+    groups = _groups(_pictures(packets, inspector, start))
     if wanted is not None:
         groups = _selected(groups, wanted)
     # A file may lack the times at which its reordered frames are shown.
@@ -124,8 +130,10 @@ def cut_into_runs(
         if (order_in_doubt and not head.keys.all()) or _is_unusual(head, run):
             _check_by_decoding(head, pictures)
         data = b"".join([encode_head(head), *(picture.data for picture in pictures)])
-        del run[:], pictures  # a run may be large
-        yield Run(data, int(head.shown.sum()), size)
+        by_rank = [pictures[place] for place in head.ranks.argsort()]
+        times = tuple(float((picture.time - start) * tick) for picture in by_rank if picture.shown)
+        del run[:], pictures, by_rank  # a run may be large
+        yield Run(data, len(times), size, times)
 
 
 def _first_frame(
@@ -142,20 +150,21 @@ def _first_frame(
     return iter(()), None
 
 
-def _track(stream: "VideoStream", first: "VideoFrame") -> Track:
+def _track(stream: "VideoStream", first: "VideoFrame", declared: tuple[int, int]) -> Track:
     if first.is_corrupt or first.interlaced_frame:
         raise ValueError(
             "it is corrupt at frame 0" if first.is_corrupt else f"it is interlaced; {USE_PNG}"
         )
+    ToneMap.of(first, declared)  # refuses colours that could not be loaded
     codec = stream.codec_context
     rate = min(max(Fraction(stream.average_rate or 30), Fraction(1)), Fraction(1000))
     return Track(
         codec.name,
-        bytes(codec.extradata or b""),
+        untagged_config(codec.name, bytes(codec.extradata or b"")),
         in_band=False,
         height=first.height,
         width=first.width,
-        colour=(codec.color_primaries, codec.color_trc, first.colorspace),
+        colour=(*frame_colours(first, declared), first.colorspace),
         full_range=first.color_range == 2,
         orientation=Orientation.of(first),
         rate=rate.limit_denominator(1001),
@@ -171,7 +180,7 @@ def _pictures(packets: Packets, inspector: Inspector, start: int) -> Iterator[_P
         if packet.pts is None:
             raise ValueError(f"it lacks time stamps; {USE_PNG}")
         shown = packet.pts >= start and not packet.is_discard
-        yield _Picture(data, packet.pts, shown, inspector.inspect(data))
+        yield _Picture(inspector.untagged(data), packet.pts, shown, inspector.inspect(data))
 
 
 def _groups(pictures: Iterable[_Picture]) -> Iterator[_Group]:

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError
-from shardify.sources.files import Entry, add_member, member_name
+from shardify.sources.files import CHUNK, Entry, add_member, member_name
 from shardify.sources.workspace import open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader
@@ -44,11 +44,17 @@ def zip_entries(store: Store, file: FileInfo) -> dict[str, Entry]:
         with lock, _unzipping(place), archive.open(member) as stream:
             return io.BytesIO(stream.read(member.file_size))
 
+    def chunks(member: zipfile.ZipInfo, place: str) -> Iterator[bytes]:
+        _check_readable(member, place)
+        with lock, _unzipping(place), archive.open(member) as stream:
+            yield from iter(partial(stream.read, CHUNK), b"")
+
     entries: dict[str, Entry] = {}
     for member in archive.infolist():
         if not member.filename.endswith("/") and (name := member_name(file, member.filename)):
             place = f"{file.path}: {name}"
-            entry = Entry(place, member.file_size, partial(open_member, member, place))
+            whole, in_chunks = partial(open_member, member, place), partial(chunks, member, place)
+            entry = Entry(place, member.file_size, whole, chunks=in_chunks)
             add_member(entries, name, entry, is_plain=not stat.S_ISLNK(member.external_attr >> 16))
     return entries
 

@@ -41,6 +41,16 @@ def packets(data):
         return [bytes(packet) for packet in file.demux(video=0) if packet.size]
 
 
+def slices(data):
+    """The last unit of each packet: its picture, without the encoder's notes."""
+    found = []
+    for rest in packets(data):
+        while (end := 4 + int.from_bytes(rest[:4], "big")) < len(rest):
+            rest = rest[end:]
+        found.append(rest)
+    return found
+
+
 def camera():
     return shardify.Camera(np.diag([60.0, 60, 1]), np.zeros(4))
 

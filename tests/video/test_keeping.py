@@ -22,7 +22,7 @@ from shardify.manage.verify import verify
 from shardify.sources import video_runs
 from tests.conversion.test_video import SHOWN, remuxed, with_matrix, with_payloads
 from tests.helpers import DATA, assert_same_batches, convert, digests, read_archive
-from tests.video.films import Films, film, kept, packets, played
+from tests.video.films import Films, film, kept, packets, played, slices
 
 OPEN = "keyint=10:open-gop=1:bframes=3"
 TO_DESCRIPTIONS = b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd"
@@ -102,8 +102,8 @@ def test_pixels_and_packets_are_the_sources(tmp_path, kind, cuts):
     data = film(**KINDS[kind])
     dataset = kept(tmp_path, data)
     assert_holds(dataset, played(data))
-    stored = [packet for member in members(dataset).values() for packet in packets(member)]
-    assert list(dict.fromkeys(stored)) == list(dict.fromkeys(packets(data)))
+    stored = [packet for member in members(dataset).values() for packet in slices(member)]
+    assert list(dict.fromkeys(stored)) == list(dict.fromkeys(slices(data)))
     if cuts == "few cuts":
         assert len(stored) == len(packets(data))
     else:

@@ -122,7 +122,8 @@ def test_a_clip_reads_only_from_its_key_frame_to_its_last_frame(tmp_path, decode
         first, *_, last = batch["frame"][0].tolist()
         needed = source[first // 1000 * 1000 : last + 1]
         assert np.array_equal(batch["rgb"][0].movedim(1, -1), expected[first : last + 1])
-        assert decoded == needed
+        assert decoded[1:] == needed[1:]
+        assert needed[0].endswith(decoded[0])  # less the encoder's note
         assert 0 < loader.stats()["bytes_read"] - sum(map(len, needed)) < 14_000  # the head
 
 

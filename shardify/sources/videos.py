@@ -1,0 +1,82 @@
+"""Videos from phones and cameras. Each is a scene with time stamps, and with unknown cameras."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from shardify.format import Credit
+from shardify.format.fields import BASE_FIELDS
+from shardify.sources.base import BadSceneError, Camera, Frame, Release, Request, Scene
+from shardify.sources.files import Entry, seekable
+from shardify.sources.tree import Tree, each
+from shardify.sources.video import VIDEO_SUFFIXES, open_video, video_pictures
+from shardify.sources.workspace import Workspace
+from shardify.storage import FileInfo, Store
+
+TIME = "time_s"
+USUAL_FRAME_BYTES = 60_000
+"""A phone's, at 1080p."""
+
+
+class Videos(Release):
+    name = "videos"
+    credit = Credit("A collection of videos")
+    kinds: Mapping[str, str] = MappingProxyType({TIME: "value"})
+    metric = False
+    rank = 2
+
+    looks_for = ", ".join(f"*{suffix}" for suffix in VIDEO_SUFFIXES)
+
+    @classmethod
+    def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
+        return next(filter(_is_video, Tree.peeked(store, files)), None)
+
+    def scenes(self, request: Request) -> list[Scene]:
+        tree = Tree.listed(self.store, self.files)
+        entries = tree.part(filter(_is_video, tree)).entries()
+
+        def scene(path: str) -> Scene:
+            # With its suffix, so that `a.mov` keeps its name when `a.mp4` comes to lie beside it.
+            name, own, entry = _printable(path), tree.part([path]), entries[path]
+            stem, (stored,) = posixpath.splitext(name)[0], own.stored_files()
+            return Scene(
+                name,
+                partial(_frames, own, path),
+                (*BASE_FIELDS, TIME),
+                split_id=stem,
+                files=[FileInfo(path, entry.size, stored.modified, stored.version)],
+                scratch_bytes=0 if entry.file else entry.size,
+                **(_expected(entry) if request.selects(name, stem) else {}),
+            )
+
+        return [*each(self.store, scene, entries), *tree.unlisted_scenes()]
+
+
+def _is_video(path: str) -> bool:
+    return path.lower().endswith(VIDEO_SUFFIXES)
+
+
+def _printable(path: str) -> str:
+    """macOS puts a narrow space in the names of its recordings."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "_" for c in path)
+
+
+def _expected(entry: Entry) -> dict[str, Any]:
+    """From the header, unless a zip would have to be unpacked for it. Faults are reported later."""
+    if entry.file:
+        with suppress(BadSceneError), open_video(entry) as (container, stream):
+            seconds, coded = (container.duration or 0) / 1e6, stream.codec_context
+            if frames := stream.frames or seconds * (stream.guessed_rate or 0):
+                return {"expected_frames": frames, "expected_size": (coded.height, coded.width)}
+    return {"expected_frames": 1 + entry.size // USUAL_FRAME_BYTES}
+
+
+def _frames(tree: Tree, path: str, workspace: Workspace) -> Iterator[Frame]:
+    with seekable(tree.entry(path, workspace), workspace) as video:
+        for picture in video_pictures(video, workspace, square_pixels=True):
+            yield Frame(picture, Camera(None, None), {TIME: np.float64(picture.time_s)})

@@ -1,0 +1,262 @@
+"""Folders of videos from phones and cameras."""
+
+import io
+import zipfile
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+import shardify
+from shardify import ShardifyError
+from shardify.codecs.sei import read_messages, write_messages
+from shardify.sources.video_tags import untagged_config
+from tests.conversion.tartan import write
+from tests.helpers import convert
+from tests.video.films import STEADY, film, played
+
+GPS = b"+48.8577+002.2950/"
+CLIP = film(frames=6)
+
+
+def remuxed(*videos, kind="mp4", change=lambda packet: packet, config=lambda data: data):
+    out = io.BytesIO()
+    with av.open(out, "w", format=kind) as file:
+        file.metadata["location"] = file.metadata["comment"] = GPS.decode()
+        sources = [av.open(io.BytesIO(data)) for data in videos]
+        streams = [file.add_stream_from_template(each.streams.video[0]) for each in sources]
+        for stream in streams:
+            stream.codec_context.extradata = config(stream.codec_context.extradata)
+        for source, stream in zip(sources, streams, strict=True):
+            for packet in (change(packet) for packet in source.demux() if packet.size):
+                packet.stream = stream
+                file.mux(packet)
+    return out.getvalue()
+
+
+def field(dataset, scene, name):
+    data = shardify.open(dataset)
+    return np.array([data[scene, number][name] for number in range(data.scenes[scene])])
+
+
+def converted(folder, data, video="png", name="clip.mp4"):
+    return convert(write(folder / "in", {name: data}), folder / video, video=video)
+
+
+def test_every_video_of_a_camera_roll_is_a_scene(tmp_path):
+    other = film(frames=4, seed=1)
+    videos = {
+        "DCIM/IMG_1.MOV": CLIP,
+        "DCIM/IMG_1.mp4": other,
+        "misnamed.mp4": remuxed(CLIP, kind="matroska"),
+        "00001.MTS": remuxed(other, kind="mpegts"),
+        "at 9.41\u202fAM.mov": CLIP,
+    }
+    clutter = {"DCIM/._IMG_1.MOV": b"\0\5\x16\7", "DCIM/IMG_2.JPG": b"", "notes.txt": b""}
+    write(tmp_path / "in", videos | clutter)
+    with zipfile.ZipFile(tmp_path / "in/trip.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("trip/a.mp4", other)
+        archive.writestr("__MACOSX/trip/._a.mp4", b"")
+
+    dataset = convert(tmp_path / "in", tmp_path / "out")
+
+    data = shardify.open(dataset)
+    expected = {name.replace("\u202f", " "): video for name, video in videos.items()}
+    assert data.scenes.keys() == {*expected, "trip/a.mp4"}
+    for name, video in (expected | {"trip/a.mp4": other}).items():
+        np.testing.assert_array_equal(field(dataset, name, "rgb"), played(video))
+        np.testing.assert_allclose(field(dataset, name, "time_s")[:4], np.arange(4) / 25)
+    assert np.isnan(data.table()["K"]).all()
+    assert not any(scene.info.metric for scene in data.dataset.scenes)
+
+
+def test_one_video_is_a_source(tmp_path):
+    write(tmp_path, {"a.mp4": CLIP, "b.mp4": CLIP})
+
+    assert shardify.open(convert(tmp_path / "a.mp4", tmp_path / "out")).scenes == {"a.mp4": 6}
+    with pytest.raises(ShardifyError, match=r"c\.mp4 is not a folder"):
+        convert(tmp_path / "c.mp4", tmp_path / "none")
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    write(tmp_path / "in", {"a.mp4": CLIP, "list.mp4": b"ffconcat version 1.0\nfile a.mp4\n"})
+
+    with pytest.raises(ShardifyError, match=r"1 of 2 scenes(.|\n)*list\.mp4 is cut short"):
+        convert(tmp_path / "in", tmp_path / "out")
+
+
+@pytest.mark.parametrize("video", ["png", "keep"])
+def test_the_main_stream_keeps_its_uneven_times_after_an_edit(tmp_path, video):
+    times = np.array([-2, 0, 1, 4, 5, 9, 10, 11, 12, 13])  # the edit list hides the first
+
+    def retime(packet):
+        tick = packet.duration
+        packet.pts, packet.dts = times[packet.pts // tick] * tick, packet.dts - 2 * tick
+        return packet
+
+    preview = film(frames=6, size=(16, 32))
+    dataset = converted(tmp_path, remuxed(preview, CLIP, change=retime), video)
+
+    np.testing.assert_array_equal(field(dataset, "clip.mp4", "rgb"), played(CLIP)[1:])
+    np.testing.assert_allclose(field(dataset, "clip.mp4", "time_s"), times[1:6] / 25)
+
+
+def test_pixels_are_made_square(tmp_path):
+    data = film(frames=2, pixels="yuv444p", settings="sar=3/2")
+
+    found = field(converted(tmp_path, data), "clip.mp4", "rgb")
+
+    assert found.shape == (2, 48, 96, 3)
+    assert np.abs(found[:, :, 1::3] / 1 - played(data).reshape(2, 48, 32, 2, 3).mean(3)).mean() < 3
+    with pytest.raises(ShardifyError, match="its pixels are not square; convert it without"):
+        converted(tmp_path, data, "keep")
+
+
+@pytest.mark.parametrize("video", ["png", "keep"])
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_no_position_reaches_the_shards(tmp_path, codec, video):
+    note = b"\5" + bytes([16 + len(GPS)]) + b"0123456789abcdef" + GPS
+    white = b"\x90\4\1\1\1\1"  # a message that stays, in the same unit
+    before, after, private = {
+        "libx264": (b"\6", b"\x0c", b"\x1e"),
+        "libx265": (b"\x4e\1", b"\x50\1", b"\x7e\1"),
+    }[codec]
+
+    def sized(unit, width=4):
+        return (len(unit) + 1).to_bytes(width, "big") + unit + b"\x80"
+
+    def plant(packet):
+        parts = (
+            sized(before + white + note),
+            bytes(packet),
+            sized(after + note),
+            sized(private + GPS),
+        )
+        planted = av.Packet(b"".join(parts))
+        planted.pts, planted.dts, planted.time_base = packet.pts, packet.dts, packet.time_base
+        planted.is_keyframe, planted.duration = packet.is_keyframe, packet.duration
+        return planted
+
+    def plant_in_config(data):
+        more = data[:22] + bytes([data[22] + 1]) + data[23:] + b"\x27\0\1" + sized(before + note, 2)
+        return more if codec == "libx265" else data
+
+    clean = film(frames=6, codec=codec)
+    data = remuxed(clean, change=plant, config=plant_in_config)
+    dataset = converted(tmp_path, data, video)
+
+    stored = b"".join(path.read_bytes() for path in dataset.rglob("*") if path.is_file())
+    assert data.count(GPS) >= 19
+    assert GPS not in stored
+    assert (white in stored) == (video == "keep")
+    np.testing.assert_array_equal(field(dataset, "clip.mp4", "rgb"), played(clean))
+
+
+def test_messages_are_escaped_as_they_are_written():
+    messages = [(300, b"\0\0\1\0\0\0\0\3"), (6, bytes(600))]
+
+    written = write_messages(messages)
+
+    assert list(read_messages(written)) == messages
+    assert not any(b"\0\0" + bytes([last]) in written for last in range(3))
+    with pytest.raises(ValueError, match="cut short"):
+        untagged_config("hevc", b"\1" * 23 + b"\x27\0\1\xff\xff")
+
+
+# Rows of 10-bit Y, Cb and Cr, and what FFmpeg's zscale and tonemap filters make of each.
+PATCHES = [
+    (64, 512, 512),
+    (400, 512, 512),
+    (573, 512, 512),
+    (721, 512, 512),
+    (940, 512, 512),
+    (450, 470, 580),
+    (500, 440, 480),
+    (380, 600, 490),
+]
+SHOWN = {
+    "hlg": [
+        (0, 0, 0),
+        (110, 110, 110),
+        (169, 169, 169),
+        (217, 217, 217),
+        (255, 255, 255),
+        (171, 111, 101),
+        (117, 154, 99),
+        (83, 103, 151),
+    ],
+    "pq": [
+        (0, 0, 0),
+        (110, 110, 110),
+        (217, 217, 217),
+        (255, 255, 255),
+        (255, 255, 255),
+        (223, 79, 71),
+        (73, 200, 55),
+        (9, 87, 207),
+    ],
+    "wide": [
+        (0, 0, 0),
+        (98, 98, 98),
+        (148, 148, 148),
+        (191, 191, 191),
+        (255, 255, 255),
+        (160, 97, 87),
+        (99, 138, 81),
+        (70, 92, 143),
+    ],
+}
+
+
+def patches(tags):
+    planes = np.array(PATCHES, np.uint16).T[:, :, None].repeat(8, axis=1).repeat(64, axis=2)
+    out = io.BytesIO()
+    with av.open(out, "w", format="mp4") as file:
+        settings = f"{STEADY}:lossless=1:keyint=2:colorprim=bt2020:colormatrix=bt2020nc:{tags}"
+        stream = file.add_stream("libx265", 25, options={"x265-params": settings})
+        stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv444p10le"
+        stream.codec_context.color_primaries = stream.codec_context.colorspace = 9
+        stream.codec_context.color_trc = 1  # with all three, the mp4 gets a `colr` box
+        frame = av.VideoFrame(64, 64, "yuv444p10le")
+        for plane, values in zip(frame.planes, planes, strict=True):
+            plane.update(values)
+        for frame.pts in range(4):
+            frame.time_base = Fraction(1, 25)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("video", ["png", "keep"])
+@pytest.mark.parametrize(
+    ("tags", "kind"),
+    [
+        ("transfer=arib-std-b67", "hlg"),
+        ("transfer=bt2020-10:atc-sei=18", "hlg"),
+        ("transfer=smpte2084", "pq"),
+        ("transfer=bt2020-10", "wide"),
+    ],
+)
+def test_hdr_is_tone_mapped(tmp_path, tags, kind, video):
+    data = shardify.open(converted(tmp_path, patches(tags), video))
+
+    for number in (3, 3, 0):
+        np.testing.assert_allclose(data["clip.mp4", number]["rgb"][4::8, 9], SHOWN[kind], atol=1)
+
+
+@pytest.mark.parametrize("video", ["png", "keep"])
+def test_hdr_that_only_the_container_declares(tmp_path, video):
+    data = patches("transfer=unknown:colorprim=unknown")
+    at = data.index(b"colrnclx") + 8
+    data = data[:at] + bytes([0, 9, 0, 18]) + data[at + 4 :]
+
+    found = field(converted(tmp_path, data, video), "clip.mp4", "rgb")
+
+    np.testing.assert_allclose(found[0, 4::8, 9], SHOWN["hlg"], atol=1)
+
+
+@pytest.mark.parametrize("video", ["png", "keep"])
+def test_hdr_that_would_have_false_colours_is_refused(tmp_path, video):
+    with pytest.raises(ShardifyError, match=r"clip\.mp4: its HDR colours are coded as ICtCp"):
+        converted(tmp_path, patches("transfer=smpte2084:colormatrix=ictcp"), video)
