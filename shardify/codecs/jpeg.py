@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardify.codecs.base import FrameCodec
+from shardify.codecs.jpeg_file import without_scans
 from shardify.codecs.png import Png
 from shardify.common.arrays import Array, Pixels, Size
 from shardify.common.limits import check_frame_size
@@ -78,9 +79,11 @@ def encode_jpeg(pixels: Pixels, quality: int = DEFAULT_QUALITY) -> bytes:
 
 
 def check_jpeg(data: bytes | memoryview) -> Size:
-    """Its (H, W). A JPEG has no checksum, so this reads all of it, at the smallest scale."""
+    """Its (H, W), if it will decode. A JPEG has no checksum, so flipped bits go unnoticed."""
     with _opened(data) as image:
         width, height = image.size
+    segments = without_scans(data) if max(height, width) <= MAX_SIDE else None
+    with _opened(segments or data) as image:
         image.draft(None, (1, 1))
         image.load()
     return height, width

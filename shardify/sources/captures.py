@@ -251,7 +251,8 @@ def _by_camera(photos: Sequence[Photo]) -> dict[str, list[Photo]]:
         words = _CAMERA_OR_NUMBER.sub(lambda match: match[1] or "", path.stem)
         key = "_".join(re.findall(r"[^\W_]+", f"{path.parent}/{words}"))
         cameras[f"/{key or 'frames'}"].append(photo)
-    return cameras if len(cameras) > 1 else {"": list(photos)}
+    # Names that hardly ever share their words have random parts, and tell of no cameras.
+    return cameras if 1 < len(cameras) <= len(photos) / 2 else {"": list(photos)}
 
 
 def _frames(

@@ -16,7 +16,8 @@ from loaders import ClipLoader
 from loaders.stages import prefetch
 from loaders.stages.transfer import Transfer
 from shardify import ShardifyError
-from shardify.codecs.jpeg import Jpeg
+from shardify.codecs.jpeg import Jpeg, check_jpeg, decode_jpeg
+from shardify.codecs.jpeg_file import without_scans
 from shardify.manage.verify import verify
 from tests.fields.lab import Listed, plain_frame
 from tests.helpers import convert, pixel_centres, read_archive
@@ -186,3 +187,22 @@ def test_a_clips_scale_does_not_depend_on_its_batch(tmp_path, factors):
     assert 0 < len(factors) < 24
     (together,) = ClipLoader(tmp_path, batch_size=12, **options)
     assert torch.equal(together["rgb"], alone)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_the_quick_check_passes_exactly_the_files_that_decode(progressive):
+    def passes(read, data):
+        try:
+            read(data)
+        except ValueError:
+            return False
+        return True
+
+    whole, random = as_file(picture(), progressive=progressive), np.random.default_rng(0)
+    assert len(without_scans(whole + b"a motion photo's video")) < len(whole) / 2
+    verdicts = set()
+    for place, byte, gap in random.integers(0, (len(whole), 256, 3), (200, 3)).tolist():
+        data = whole[:place] + bytes([255, byte][gap % 2 :]) + whole[place + 2 + 500 * (gap == 2) :]
+        verdicts.add((passes(check_jpeg, data), passes(decode_jpeg, data)))
+
+    assert verdicts == {(True, True), (False, False)}

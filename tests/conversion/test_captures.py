@@ -412,7 +412,8 @@ def test_neighbours_are_found_among_long_tracks_of_many_points():
 
 
 def test_ordered_makes_a_video_of_each_camera(tmp_path):
-    names = {1: "left/9.jpg", 2: "left/10.jpg", 3: "right/9.jpg", 4: "9_cam0.jpg", 5: "9_cam1.jpg"}
+    patterns = "left/{}.jpg", "right/{}.jpg", "{}_cam0.jpg", "{}_cam1.jpg"
+    names = dict(enumerate((pattern.format(n) for pattern in patterns for n in (9, 10)), start=1))
     files = {f"images/{name}": jpeg(frame) for frame, name in names.items()}
     files = within("rig", files | within("sparse", made.colmap_model(names, "bin")))
     source = write(tmp_path / "in", files | within("one", made.colmap()))
@@ -420,7 +421,7 @@ def test_ordered_makes_a_video_of_each_camera(tmp_path):
     dest = convert(source, tmp_path / "out", ordered=True, metric=True)
 
     scenes = [scene.info for scene in Dataset(dest).scenes]
-    lengths = {"one": 3, "rig/cam0": 1, "rig/cam1": 1, "rig/left": 2, "rig/right": 1}
+    lengths = {"one": 3, "rig/cam0": 2, "rig/cam1": 2, "rig/left": 2, "rig/right": 2}
     assert {scene.name: scene.frames for scene in scenes} == lengths
     assert all(scene.ordered and scene.metric for scene in scenes)
     assert member(dest, "rig/left/000001.jpg") == jpeg(2)

@@ -1,0 +1,49 @@
+"""The JPEG container: its segments, and the compressed scans between them."""
+
+import numpy as np
+
+from shardify.common.arrays import Ints
+
+MARKER, END_OF_IMAGE, START_OF_SCAN = 0xFF, 0xD9, 0xDA
+RESTARTS = 0xD0
+"""The first of eight markers that may stand within a scan."""
+HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_TABLES_AND_NOTES = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
+_USUAL_SEGMENTS = frozenset((*HUFFMAN_FRAMES, START_OF_SCAN, *_TABLES_AND_NOTES))
+_ONE_PIXEL = b"\0\1\0\1"
+
+
+def without_scans(data: bytes | memoryview) -> bytes | None:
+    """Its segments, as a picture of one pixel. None unless it is whole, and of a usual form.
+
+    A decoder fails for its segments or for an early end, never for the bits of a scan. So the
+    result decodes only if the file does, and in a small part of the time.
+    """
+    view = memoryview(data)
+    ends = _scan_ends(view)
+    pieces: list[bytes | memoryview] = [view[:2]]
+    start = 2
+    while start + 2 <= len(view) and view[start] == MARKER:
+        if (kind := view[start + 1]) == END_OF_IMAGE:
+            return b"".join([*pieces, view[start : start + 2]])
+        end = start + 2 + int.from_bytes(view[start + 2 : start + 4], "big")
+        if kind not in _USUAL_SEGMENTS or end < start + 4:
+            return None
+        if kind in HUFFMAN_FRAMES:
+            pieces += [view[start : start + 5], _ONE_PIXEL, view[start + 9 : end]]
+        else:
+            pieces.append(view[start:end])
+        if kind == START_OF_SCAN:
+            following = ends[ends.searchsorted(end) :]
+            end = int(following[0]) if len(following) else len(view)
+        start = end
+    return None
+
+
+def _scan_ends(view: memoryview) -> Ints:
+    """The places of the markers that would end a scan. In one, 0xFF is written as 0xFF00."""
+    numbers = np.frombuffer(view, np.uint8)
+    places = np.flatnonzero(numbers[:-1] == MARKER)
+    kinds = numbers[places + 1]
+    ends: Ints = places[(kinds != 0) & (kinds & 0xF8 != RESTARTS)]
+    return ends
