@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardify.cli import converting, inspecting, loading
+from shardify.cli.help import GroupedHelp
 from shardify.common.errors import ShardifyError
 
 app = typer.Typer(
@@ -26,7 +27,7 @@ for command in (
     loading.bench,
     loading.demo,
 ):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -14,84 +15,85 @@ from shardify.convert.plan import GroupPlan
 from shardify.manage.copy import copy as copy_dataset
 from shardify.manage.describe import describe
 
+Take = partial(Option, rich_help_panel="What to take")
+Split = partial(Option, rich_help_panel="Splits")
+Store = partial(Option, rich_help_panel="How to store it")
+Hub = partial(Option, rich_help_panel="On the Hugging Face Hub")
+Nodes = partial(Option, rich_help_panel="On many nodes")
+
 PLACE = "A path, s3://bucket/prefix or hf://datasets/owner/name[@revision]."
 Scratch = Annotated[
     str | None, Option(metavar="DIR", help="For unpacked archives and uploads.  [default: TMPDIR]")
 ]
-Public = Annotated[bool, Option("--public", help="Make a new Hub repository public.")]
+Public = Annotated[bool, Hub("--public", help="Make a new Hub repository public.")]
 Restricted = Annotated[
-    bool, Option("--allow-restricted", help="Put restricted meshes on the Hub, if you may.")
+    bool, Hub("--allow-restricted", help="Put restricted meshes on the Hub, if you may.")
 ]
 
 
 def convert(
     release: Annotated[str, Argument(metavar="SOURCE", help=PLACE)],
     dest: Annotated[str, Argument(metavar="DEST", help="Likewise; new or empty.")],
+    source: Annotated[
+        str | None, Take(metavar="KIND", help="Such as colmap or videos.  [default: detected]")
+    ] = None,
+    layout: Annotated[
+        str | None, Take(metavar="FILE.yaml|NAME", help="Describes any other tree of files.")
+    ] = None,
     fields: Annotated[
-        str | None, Option(metavar="A,B", help="Such as rgb,camera,depth.  [default: all]")
+        str | None, Take(metavar="A,B", help="Such as rgb,camera,depth.  [default: all]")
     ] = None,
     scenes: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Only these; may be repeated.")
+        list[str] | None, Take(metavar="GLOB", help="Only these; may be repeated.")
     ] = None,
-    shard_size: Annotated[str | None, Option(metavar="SIZE", help="[default: 1GB]")] = None,
-    workers: Workers = None,
+    add: Annotated[bool, Take("--add", help="Add new scenes to a finished DEST.")] = False,
+    skip_bad: Annotated[bool, Take("--skip-bad", help="Finish without the bad scenes.")] = False,
+    split: Annotated[
+        str | None,
+        Split(metavar="0.8,0.1,0.1|FILE.json", help="Shares, or lists.  [default: the source's]"),
+    ] = None,
+    split_seed: Annotated[int | None, Split(metavar="N", help="[default: 42]")] = None,
+    only_split: Annotated[str | None, Split(metavar="NAME", help="Convert one split.")] = None,
     png: Annotated[
         str | None,
-        Option(metavar="fast|keep", help="Repack losslessly, or copy the bytes.  [default: fast]"),
+        Store(metavar="fast|keep", help="Repack losslessly, or copy the bytes.  [default: fast]"),
     ] = None,
     jpeg: Annotated[
-        int | None, Option(metavar="QUALITY", help="Store pictures as JPEG, such as 95.")
+        int | None, Store(metavar="QUALITY", help="Store pictures as JPEG, such as 95.")
+    ] = None,
+    video: Annotated[
+        str | None,
+        Store(metavar="png|keep", help="Decode videos, or copy their packets.  [default: png]"),
     ] = None,
     arrays: Annotated[
         str | None,
-        Option(
+        Store(
             metavar="npy|zstd|compact",
             help="zstd is lossless; compact rounds depth and normals a little.  [default: npy]",
         ),
     ] = None,
     normals: Annotated[
-        str | None, Option(metavar="source|float16", help="float16 halves them.  [default: source]")
-    ] = None,
-    video: Annotated[
-        str | None,
-        Option(metavar="png|keep", help="Decode videos, or copy their packets.  [default: png]"),
+        str | None, Store(metavar="source|float16", help="float16 halves them.  [default: source]")
     ] = None,
     max_side: Annotated[
-        int | None, Option(metavar="PX", help="Shrink larger frames, with their cameras.")
+        int | None, Store(metavar="PX", help="Shrink larger frames, with their cameras.")
     ] = None,
-    ordered: Annotated[
-        bool, Option("--ordered", help="A capture's pictures are a video, in their names' order.")
-    ] = False,
-    metric: Annotated[bool, Option("--metric", help="A capture's poses are in metres.")] = False,
     covisibility: Annotated[
-        bool, Option("--covisibility", help="Store which frames see the same things.")
+        bool, Store("--covisibility", help="Store which frames see the same things.")
     ] = False,
-    split: Annotated[
-        str | None, Option(metavar="0.8,0.1,0.1|FILE.json", help="[default: the official one]")
-    ] = None,
-    split_seed: Annotated[int | None, Option(help="[default: 42]")] = None,
-    only_split: Annotated[str | None, Option(metavar="NAME", help="Convert one split.")] = None,
-    add: Annotated[bool, Option("--add", help="Add new scenes to a finished DEST.")] = False,
-    skip_bad: Annotated[bool, Option("--skip-bad", help="Finish without the bad scenes.")] = False,
+    shard_size: Annotated[str | None, Store(metavar="SIZE", help="[default: 1GB]")] = None,
+    public: Public = False,
+    allow_restricted: Restricted = False,
+    part: Annotated[str | None, Nodes(metavar="K/N", help="Do one of N jobs' share.")] = None,
+    executor: Annotated[str | None, Nodes(metavar="local|ray", help="[default: local]")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the plan and its size; write nothing.")
     ] = False,
-    part: Annotated[str | None, Option(metavar="K/N", help="Do one of N jobs' share.")] = None,
-    executor: Annotated[str | None, Option(metavar="local|ray", help="[default: local]")] = None,
-    source: Annotated[
-        str | None,
-        Option(metavar="KIND", help="Such as influx-synth.  [default: detected]"),
-    ] = None,
-    layout: Annotated[
-        str | None,
-        Option(metavar="FILE.yaml|NAME", help="Describes any other tree; or such as cut3r:spring."),
-    ] = None,
-    scratch: Scratch = None,
-    public: Public = False,
-    allow_restricted: Restricted = False,
     config: Annotated[
         str | None, Option(metavar="FILE.yaml", help="These options, by name.")
     ] = None,
+    workers: Workers = None,
+    scratch: Scratch = None,
 ) -> None:
     """Convert a release, or a dataset, into shards. Run it again to finish or mend them."""
     # A flag that is not given leaves the config file's value alone.

@@ -98,7 +98,7 @@ def demo(
 
     shards = folder / "shards"
     with tempfile.TemporaryDirectory() as release:
-        print("Rendering four zooming videos, packed as InFlux-Synth is ...", flush=True)
+        print("Rendering four zooming videos, and packing them as a release ...", flush=True)
         write_release(Path(release))
         print(f"Converting them to {shards} ...", flush=True)
         shardify.convert(release, shards, split="0.75,0.25", shard_size="20MB")

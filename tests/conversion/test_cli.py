@@ -140,3 +140,13 @@ def test_demo_preview_and_bench(syn4d, tmp_path):
         assert len(sheet.getcolors(2**24)) > 5000
     report = run("bench", tmp_path / "shards", "--seconds", "0.3").stdout
     assert re.search(r"(?s)frames/s.*reading.*decoding.*To go faster", report)
+
+
+def test_help_lists_every_option_under_a_heading():
+    from shardify.convert.options import Options
+
+    sections = run("convert", "--help").stdout.split("\n\n")
+    storing = next(section for section in sections if section.startswith("How to store it:"))
+    assert "--arrays" in storing and "--part" not in storing
+    for name in Options.__struct_fields__:
+        assert f"\n  --{name.replace('_', '-')} " in "\n".join(sections)
