@@ -86,7 +86,7 @@ def read_depth(data: bytes) -> Array:
 def unpack_bgra_floats(samples: Array) -> Array:
     """Blue, green, red and alpha are the bytes of a little-endian float32."""
     if samples.dtype != np.uint8 or samples.shape[2:] != (4,):
-        raise ValueError("it is not an 8-bit RGBA PNG, whose four bytes would be the depth")
+        raise ValueError("it is not the 8-bit RGBA PNG that packed depth would be")
     packed = samples.copy()
     packed[..., 0], packed[..., 2] = samples[..., 2], samples[..., 0]
     depth: Array = packed.view("<f4")[..., 0]

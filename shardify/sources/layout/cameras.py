@@ -100,7 +100,7 @@ def for_picture(camera: Camera, section: Intrinsics | None, size: Size) -> Camer
     if section is None or camera.K is None:
         return camera
     K = np.asarray(camera.K)
-    is_normalised = K[0, 0] < NORMALISED_FOCAL_LENGTH and (np.abs(K[:2, 2]) < 1.5).all()
+    is_normalised = bool(K[0, 0] < NORMALISED_FOCAL_LENGTH and (np.abs(K[:2, 2]) < 1.5).all())
     if is_normalised != (section.pixel_centres == "normalised") and min(size) > 3:
         raise ValueError(
             f"its focal length is {K[0, 0]:g}, which is {'not ' * is_normalised}in pixels; "

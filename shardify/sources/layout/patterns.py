@@ -77,4 +77,6 @@ def natural_order(name: str) -> tuple[list[str | Decimal], str]:
 
 
 def number_of(name: str) -> Decimal | None:
-    return Decimal(name) if _NUMBER.fullmatch(name) else None
+    """However it is printed: 007, 7.0 or 7e+00."""
+    is_number = re.fullmatch(_NUMBER.pattern + r"([eE][-+]?[0-9]{1,3})?", name)
+    return Decimal(name) if is_number else None
