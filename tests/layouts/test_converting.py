@@ -13,7 +13,7 @@ from shardify.common.errors import SettingError, ShardifyError
 from shardify.convert.listing import chosen_scenes
 from shardify.convert.options import Options
 from shardify.sources import open_source
-from shardify.sources.layout import load_layout
+from shardify.sources.layout import load_layout, loading
 from shardify.sources.layout.cameras import pose_of
 from shardify.sources.layout.documents import parse
 from shardify.sources.layout.tables import read_rows
@@ -247,7 +247,7 @@ def test_fuzzed_layouts_load_or_are_refused(tmp_path, monkeypatch):
             layout[rng.choice(["intrinsics", "pose", "depth"])][rng.choice(INNER_KEYS)] = value
         else:
             layout[key] = value
-        monkeypatch.setattr("shardify.sources.layout.loading.read_yaml", lambda _, own=layout: dict(own))  # fmt: skip
+        monkeypatch.setattr(loading, "read_yaml", lambda _, own=layout: dict(own))
         try:
             outcomes.add(type(load_layout("a.yaml")))
         except SettingError:
@@ -263,7 +263,7 @@ def test_fuzzed_camera_files_are_read_or_refused(suffix, tmp_path):
     rng, refused = random.Random(suffix), 0
     for _ in range(300):
         data, at = bytearray(sound), rng.randrange(len(sound))
-        data[at : at + rng.choice([0, 1, 1, 1, 9, 999])] = rng.choice([*b'9e-,;["\n\0\xff']).to_bytes(1, "big")  # fmt: skip
+        data[at : at + rng.choice([0, 1, 1, 1, 9, 999])] = rng.choices(b'9e-,;["\n\0\xff')
         try:
             rows = read_rows(section, parse(f"p{suffix}", bytes(data)), "p", {}, single=False)
             assert all(pose_of(section, row.numbers).shape == (4, 4) for row in rows)

@@ -53,7 +53,8 @@ def write(path, content):
         np.savetxt(path, np.atleast_2d(content))
     else:
         content = content * np.uint8(255) if content.dtype == bool else content
-        assert cv2.imwrite(str(path), content, [cv2.IMWRITE_JPEG_QUALITY, 100] * (path.suffix == ".jpg"))  # fmt: skip
+        options = [cv2.IMWRITE_JPEG_QUALITY, 100] if path.suffix == ".jpg" else []
+        assert cv2.imwrite(str(path), content, options)
     return path
 
 
@@ -115,6 +116,7 @@ def assert_true(found, frame, K=K, world_from_camera=None, z=None):
     close = np.testing.assert_allclose
     close(found["rgb"], picture(frame), atol=1)
     close(found["K"], K, atol=1e-5)
-    close(found["world_from_camera"], pose(frame) if world_from_camera is None else world_from_camera, atol=1e-5)  # fmt: skip
+    true_pose = pose(frame) if world_from_camera is None else world_from_camera
+    close(found["world_from_camera"], true_pose, atol=1e-5)
     if "depth" in found or z is not None:
         close(found["depth"], depth(frame) if z is None else z, rtol=1e-4)

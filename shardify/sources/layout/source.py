@@ -2,11 +2,14 @@
 
 import hashlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from shardify.common.arrays import Size
 from shardify.format import Conventions
 from shardify.sources.base import BadSceneError, Request, Scene, Source
 from shardify.sources.layout.finding import (
@@ -21,6 +24,7 @@ from shardify.sources.layout.finding import (
 from shardify.sources.layout.scene import read_scene
 from shardify.sources.layout.splits import Splits
 from shardify.sources.layout.vocabulary import DEPTH_MASKS, FIELD_OF_MASK, Layout
+from shardify.sources.pictures import read_picture
 from shardify.sources.tree import Tree
 from shardify.sources.versions import joint_version, with_versions
 from shardify.storage import FileInfo, Store
@@ -28,6 +32,7 @@ from shardify.storage import FileInfo, Store
 log = logging.getLogger("shardify")
 
 FARTHEST_WITHOUT_SCALE = 1e30
+SCENES_PEEKED = 5
 
 
 class LayoutSource(Source):
@@ -71,9 +76,9 @@ class LayoutSource(Source):
 
         # Numbers that the layout itself gives have no files.
         given: dict[str, Matches] = {k: {} for k in self._layout.numbers if _is_wanted(k, request)}
-        in_step = _in_step(found)
+        in_step, size = _in_step(found), _usual_size(tree, found)
         for scene, files in zip(found, matches, strict=True):
-            listed = self._scene(tree, scene, given | files, request)
+            listed = replace(self._scene(tree, scene, given | files, request), expected_size=size)
             if scene.sequence in in_step:
                 listed = replace(listed, sequence=scene.sequence)
             try:
@@ -119,6 +124,15 @@ def _matches(finder: Finder, pattern: str, scene: Found) -> Matches:
     """Only those that go with one of its pictures."""
     found = finder.matches(pattern, scene)
     return {frame: found[frame] for frame in (ALL_FRAMES, *scene.pictures) if frame in found}
+
+
+def _usual_size(tree: Tree, scenes: Sequence[Found]) -> Size | None:
+    """From a few pictures. The smallest, since a job is refused if the disk looks too small."""
+    sizes = []
+    for scene in scenes[:: len(scenes) // SCENES_PEEKED + 1]:
+        with suppress(BadSceneError, ValueError):  # it is reported when its scene is read
+            sizes.append(read_picture(tree.entry(min(scene.pictures.values())[0]).read()).size)
+    return min(sizes, key=math.prod, default=None)
 
 
 def _in_step(scenes: Sequence[Found]) -> set[str]:
