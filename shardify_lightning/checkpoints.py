@@ -23,3 +23,21 @@ def close_finished_epoch(fit_loop: Mapping[str, Any]) -> None:
         for counts in (epochs["total"], epochs["current"]):
             counts["completed"] = counts["processed"]
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+
+
+def recount_batches(trainer: Any, loaders: Sequence[Any]) -> None:
+    """Lightning ends an epoch by its own count of batches, which may be of another size now."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    if progress.is_last_batch:
+        return
+    ours = [loader for loader in loaders if hasattr(type(loader), "is_clip_loader")]
+    if len(loaders) == 1 and 0 < (left := ours[0].steps_left()) <= len(ours[0]):
+        shift = len(ours[0]) - left - progress.current.ready
+        for name, count in progress.current.state_dict().items():
+            setattr(progress.current, name, count + shift)
+    elif any(loader.began_in_other_batches() for loader in ours):
+        raise ValueError(
+            "The checkpoint is from within an epoch of another global batch size or length, and "
+            "Lightning cannot finish that epoch with these loaders. Keep batch_size times the "
+            "number of ranks, and steps_per_epoch, as they were, or resume from an epoch's end."
+        )

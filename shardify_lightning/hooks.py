@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardify_lightning.checkpoints import close_finished_epoch, loader_states
+from shardify_lightning.checkpoints import close_finished_epoch, loader_states, recount_batches
 from shardify_lightning.precision import protect_geometry, unprotect_geometry
 
 running_trainers: list[Any] = []
@@ -37,6 +37,7 @@ class ClipLoaderHooks:
             protect_geometry(trainer.precision_plugin)
             if states and trainer.fit_loop.restarting:
                 _load_states(trainer.train_dataloader, states)
+                recount_batches(trainer, list(_flattened(trainer.train_dataloader)))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if _has_clip_loader(trainer.val_dataloaders):

@@ -6,6 +6,7 @@ from functools import partial
 
 from loaders.batch import Batch
 from loaders.sampling.cursor import Cursor
+from loaders.sampling.pace import Pace
 from loaders.sampling.ranks import Ranks
 from shardify.common.errors import SettingError
 from shardify.common.settings import whole_number
@@ -46,6 +47,22 @@ class LikeDataLoader(ABC):
 
     @abstractmethod
     def set_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def _pace(self) -> Pace: ...
+
+    def steps_left(self) -> int:
+        """The batches that remain of the epoch in which the loader stands."""
+        at, pace = self._cursor.position, self._pace()
+        layout = at.layout or pace.layout(at.epoch)
+        return len(pace.schedule(at.epoch, layout, at.steps_taken, at.consumed))
+
+    def began_in_other_batches(self) -> bool:
+        """Whether that epoch was begun with another global batch size, or another length."""
+        at = self._cursor.position
+        now = self._pace().layout(at.epoch)
+        was = at.layout or now
+        return (was.slots, was.length, was.steps) != (now.slots, now.length, now.steps)
 
     @property
     def sampler(self) -> "EpochSampler":

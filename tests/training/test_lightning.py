@@ -121,6 +121,25 @@ def test_other_settings_are_refused_within_an_epoch_only(pl, small, tmp_path):
     assert_same_batches(fit(1, tmp_path / "epoch-6.ckpt"), other)
 
 
+def test_batch_size_changes_within_an_epoch(numbered, tmp_path):
+    import lightning.pytorch as pl
+
+    def fit(data, folder, checkpoint=None):
+        (folder := tmp_path / folder).mkdir()
+        model, validation = make_model(pl, folder), loader(numbered, batch_size=41)
+        path = checkpoint and tmp_path / f"{checkpoint}.ckpt"
+        make_trainer(pl, max_epochs=1).fit(model, data, validation, ckpt_path=path)
+        assert len(model.evaluated) == 1
+        return clips_of(model.seen)
+
+    order = fit(loader(numbered, batch_size=8), "8")
+    assert fit(loader(numbered, batch_size=20), "20", "8/step-2") == order[16:36]
+    assert fit(loader(numbered, batch_size=4), "4", "8/step-2") == order[16:]
+    assert fit(loader(numbered, batch_size=8), "back", "4/step-1") == order[20:36]
+    with pytest.raises(ValueError, match="another global batch size"):
+        fit(loader(numbered, batch_size=20), "too few are left", "8/step-4")
+
+
 def test_checkpoint_with_a_released_state(pl, tmp_path):
     case = json.loads((DATA / "format-v1/states.json").read_text())[0]
     dataset, state = DATA / "format-v1" / case["data"], case["state"]
