@@ -1,5 +1,7 @@
 """Trainers that resume by skipping batches: Accelerate's function, and the Hugging Face Trainer."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -90,3 +92,56 @@ def test_hugging_face_trainer_resumes_from_every_step(
         seen, read = train(str(tmp_path / f"checkpoint-{step}"))
         assert_same_batches(seen, expected[batches:])
         assert read <= step_bytes * len(seen)
+
+
+def trainer_for(data, folder, **options):
+    from transformers import TrainingArguments
+
+    from loaders.interop.hugging_face import ClipTrainer
+
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(str(folder), max_steps=3, save_steps=2, **quiet, **options)
+    return ClipTrainer(Recorder(), arguments, train_dataset=data)
+
+
+def test_hugging_face_trainer_refuses_a_checkpoint_of_other_batches(numbered, tmp_path):
+    def resume(data, **options):
+        (trainer := trainer_for(data, tmp_path, **options)).train(str(tmp_path / "checkpoint-2"))
+        return trainer.model.seen
+
+    trainer_for(loader(numbered), tmp_path).train()
+    with pytest.raises(ValueError, match=r"seed was 0, now 1.*ignore_data_skip"):
+        resume(ClipLoader(numbered, batch_size=8, seed=1))
+    with pytest.raises(ValueError, match="global batch size was 8, now 4"):
+        resume(ClipLoader(numbered, batch_size=4))
+    with pytest.raises(ValueError, match="gradient_accumulation_steps was 1, now 2"):
+        resume(loader(numbered), gradient_accumulation_steps=2)
+    fresh, same = (ClipLoader(numbered, batch_size=4, device="cpu") for _ in range(2))
+    assert_same_batches(resume(fresh, ignore_data_skip=True), [next(iter(same))])
+
+
+def test_hugging_face_trainer_refuses_to_count_filler(numbered, tmp_path):
+    trainer = trainer_for(data := loader(numbered), tmp_path)
+    for run in (trainer.evaluate, trainer.predict):
+        with pytest.raises(ValueError, match="would count the filler"):
+            run(data)
+
+
+def test_hugging_face_trainer_casts_only_pictures_for_deepspeed(numbered, tmp_path):
+    """DeepSpeed needs a GPU, so only what the Trainer asks of its plugin is there."""
+    trainer = trainer_for(data := loader(numbered), tmp_path)
+    plugin = SimpleNamespace(hf_ds_config=SimpleNamespace(dtype=lambda: torch.bfloat16))
+    trainer.accelerator = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=plugin))
+    trainer.is_deepspeed_enabled, batch = True, next(iter(data))
+    expected = batch | {"rgb": batch["rgb"].bfloat16()}
+    assert_same_batches([trainer._prepare_inputs(batch)], [expected])
+
+
+def test_hugging_face_trainer_resumes_drawn_shapes(numbered, tmp_path):
+    def train(checkpoint=None):
+        data = ClipLoader(numbered, clip_length=(1, 3), frames_per_batch=6, device="cpu")
+        (trainer := trainer_for(data, tmp_path)).train(checkpoint)
+        return trainer.model.seen
+
+    whole = train()
+    assert_same_batches(train(str(tmp_path / "checkpoint-2")), whole[2:])
