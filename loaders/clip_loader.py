@@ -15,14 +15,14 @@ from loaders.augment.config import Augment
 from loaders.augment.output_sizes import Sizes
 from loaders.augment.recipe import Recipe
 from loaders.batch import Batch
-from loaders.interop.parallel import ranks_of_framework
+from loaders.interop.parallel import ranks_of
 from loaders.interop.trainers import NO_DATA_LOADER, LikeDataLoader
 from loaders.sampling.cursor import REPEAT, Cursor, Position
 from loaders.sampling.epoch import Step
 from loaders.sampling.order import MIX_BLOCK
 from loaders.sampling.pace import Pace
 from loaders.sampling.plan import Plan
-from loaders.sampling.ranks import Ranks, default_workers, find_ranks
+from loaders.sampling.ranks import Ranks, default_workers
 from loaders.sampling.settings import Bounds, Mix
 from loaders.sampling.shapes import parse_shapes
 from loaders.sampling.state import load_state, save_state
@@ -166,9 +166,9 @@ class ClipLoader(LikeDataLoader):
 
     @property
     def ranks(self) -> Ranks:
-        if self._given_ranks == (None, None) and (told := self.told_ranks or ranks_of_framework()):
-            return told
-        return find_ranks(*self._given_ranks)
+        if self._given_ranks == (None, None) and self.told_ranks:
+            return self.told_ranks
+        return ranks_of(*self._given_ranks)
 
     @property
     def epoch(self) -> int:

@@ -3,7 +3,7 @@
 import math
 import sys
 
-from loaders.sampling.ranks import Ranks
+from loaders.sampling.ranks import Ranks, find_ranks
 
 SAME_BATCH_AXES = ("tp", "cp")
 """Of Accelerate's device mesh: tensor and context parallelism. They are its innermost."""
@@ -12,6 +12,21 @@ SAME_BATCH_AXES = ("tp", "cp")
 def ranks_of_framework() -> Ranks | None:
     """A framework that has not been imported is not in use, and is not imported here."""
     return _from_lightning() or _from_accelerate()
+
+
+def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
+    """Those that were given, else a framework's, else those of the process group or launcher."""
+    told = ranks_of_framework() if (rank, world_size) == (None, None) else None
+    return told or find_ranks(rank, world_size)
+
+
+def is_split_by_accelerate(dataset: object) -> bool:
+    """Whether a DataLoader from `accelerator.prepare` is dealing it out to several processes."""
+    module = sys.modules.get("accelerate.state")
+    if module is None or not module.is_initialized() or module.PartialState().num_processes == 1:
+        return False
+    wrapped = getattr(module.GradientState().active_dataloader, "dataset", None)
+    return dataset is wrapped or dataset is getattr(wrapped, "dataset", None)
 
 
 def _from_lightning() -> Ranks | None:

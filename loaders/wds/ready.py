@@ -10,11 +10,12 @@ import torch
 import webdataset
 
 from loaders.augment.recipe import Recipe
+from loaders.interop.parallel import is_split_by_accelerate, ranks_of, ranks_of_framework
 from loaders.sampling.epoch import Epoch
 from loaders.sampling.order import Layout
 from loaders.sampling.pace import Pace
 from loaders.sampling.plan import Plan
-from loaders.sampling.ranks import Ranks, find_ranks
+from loaders.sampling.ranks import Ranks
 from loaders.sampling.schedule import Slot
 from loaders.sampling.settings import Bounds
 from loaders.sampling.shapes import Shape
@@ -51,11 +52,15 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group to ask."""
-        ranks = find_ranks(*self._given_ranks)
-        return vars(self) | ({"_given_ranks": astuple(ranks)} if ranks.world_size > 1 else {})
+        ranks = self.ranks()
+        known = ranks.world_size > 1 or ranks_of_framework()
+        return vars(self) | ({"_given_ranks": astuple(ranks)} if known else {})
+
+    def ranks(self) -> Ranks:
+        return ranks_of(*self._given_ranks)
 
     def layout(self) -> Layout:
-        world_size = find_ranks(*self._given_ranks).world_size
+        world_size = self.ranks().world_size
         self._plan.check_one_size(self._batch_size)
         return Pace(
             self._plan, [self._shape], world_size, self._plan.default_shuffle_window
@@ -64,7 +69,7 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = torch.utils.data.get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        ranks, layout = find_ranks(*self._given_ranks), self.layout()
+        ranks, layout = self.ranks(), self.layout()
         number, passes = self.passes.begin(worker, info.seed - info.id if info else 0)
         # The epoch deals the clips out, and the pass only reorders a rank's own, so ranks stay
         # disjoint even if one of them has made more passes.
@@ -108,7 +113,14 @@ class Pipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return layout.length // layout.slots
 
     def set_epoch(self, epoch: int) -> None:
-        self.pipeline[0].passes.set_epoch(whole_number("epoch", epoch, 0))
+        """Accelerate's DataLoaders call it on every rank before their first batch."""
+        stream = self.pipeline[0]
+        if is_split_by_accelerate(self) and stream.ranks().world_size > 1:
+            raise SettingError(
+                "The pipeline splits its clips by rank, and Accelerate would split them again. "
+                "Leave its DataLoader out of `accelerator.prepare`."
+            )
+        stream.passes.set_epoch(whole_number("epoch", epoch, 0))
 
 
 def pipeline(

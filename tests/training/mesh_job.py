@@ -7,10 +7,12 @@ from pathlib import Path
 
 import accelerate
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+import loaders.wds
 from loaders import ClipLoader
 from loaders.interop.fabric import FabricLoader
 
@@ -65,7 +67,20 @@ def with_accelerate():
     data = accelerator.prepare(loader())
     (own_share,) = accelerator.prepare(torch.utils.data.DataLoader(range(2)))
     assert data.ranks.rank == own_share.item()
-    return frames(data)
+    found = frames(data)
+    check_pipeline(accelerator)
+    return found
+
+
+def check_pipeline(accelerator):
+    def batches(**ranks):
+        pipeline = loaders.wds.pipeline(sys.argv[1], batch_size=4, **ranks)
+        return torch.utils.data.DataLoader(pipeline, None)
+
+    assert frames(batches()) == frames(batches(rank=dist.get_rank() // 2, world_size=2))
+    accelerator.state.device_mesh = None
+    with pytest.raises(ValueError, match="Accelerate would split them again"):
+        next(iter(accelerator.prepare(batches())))
 
 
 def with_mesh():
