@@ -102,7 +102,6 @@ def plain(paths: list[Path]) -> Work:
         CLIPS,
         shuffle=True,
         num_workers=CORES,
-        persistent_workers=True,
         worker_init_fn=lambda _: cv2.setNumThreads(1),
     )
     return partial(count_frames, loader)
@@ -138,6 +137,9 @@ def main() -> None:
                 PLAIN: plain(paths),
                 "ClipLoader": ours(shards),
                 "ClipLoader, normalised": ours(shards, normalise=True),
+                "ClipLoader, --max-side 640": ours(
+                    converted(shards, folder / "small", max_side=640)
+                ),
             }
             report(race(contenders), plain=PLAIN)
 

@@ -55,8 +55,7 @@ class Depth(MapKind):
 
     def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
         """In place, it takes a torch tensor too."""
-        self._to_metres(stored, out)
-        self._clear_unknown(out)
+        self._keep_known(self._in_metres(stored, out), out)
 
     def marking_sky(self) -> "MarkingSky":
         return MarkingSky(*astuple(self))
@@ -66,18 +65,22 @@ class Depth(MapKind):
             self.marking_sky().to_convention(stored, metres := np.empty(stored.shape, np.float32))
         return metres > 0, np.signbit(metres)
 
-    def _to_metres(self, stored: AnyArray, out: AnyArray) -> None:
-        if stored is out:
-            out /= self.units_per_metre
-        else:
+    def _in_metres(self, stored: AnyArray, out: AnyArray) -> AnyArray:
+        """As float32: `stored` itself if it is that already, and else `out`."""
+        if self.units_per_metre == 1 and stored.dtype == out.dtype:
+            return stored
+        if stored is not out:
             with np.errstate(invalid="ignore", over="ignore"):
                 np.divide(stored, self.units_per_metre, out=out, dtype=np.result_type(stored, out))
+        else:
+            out /= self.units_per_metre
+        return out
 
-    def _clear_unknown(self, metres: AnyArray) -> None:
+    def _keep_known(self, metres: AnyArray, out: AnyArray) -> None:
         known, sky_from = metres > 0, self.sky_from_m or math.inf
         known &= metres <= self.max_depth_m if self.max_depth_m < sky_from else metres < sky_from
-        bits = metres.view(module_of(metres).int32)
-        bits *= known  # on the bits, to clear NaN too
+        xp = module_of(out)
+        xp.multiply(metres.view(xp.int32), known, out=out.view(xp.int32))  # this clears NaN too
 
     def resample(self, mapping: PixelMapping, maps: AnyArray) -> AnyArray:
         """Bilinear in 1 / z, which is exact on planes; nearest at edges and holes."""
@@ -89,7 +92,7 @@ class Depth(MapKind):
         else:
             corners, planar = _cells_at(xp, taps, maps)
         blend = taps.blend(corners)
-        return xp.where(planar & (blend > 0), xp.reciprocal(blend), taps.take(maps))
+        return xp.where(planar & (blend > 0), xp.reciprocal(blend, out=blend), taps.take(maps))
 
     def shrunk(self, array: Array, size: Size) -> Array:
         """The sky keeps its values."""
@@ -111,13 +114,13 @@ class MarkingSky(Depth):
     """It gives the sky as -0.0, which resampling carries along and takes for any other hole."""
 
     def to_convention(self, stored: AnyArray, out: AnyArray) -> None:
-        self._to_metres(stored, out)
-        xp = module_of(out)
-        marks = as_type(out >= (self.sky_from_m or math.inf), xp.int32)
-        marks <<= 31
-        self._clear_unknown(out)
-        bits = out.view(xp.int32)
-        bits |= marks
+        metres = self._in_metres(stored, out)
+        sky = metres >= (self.sky_from_m or math.inf)
+        self._keep_known(metres, out)
+        if isinstance(out, np.ndarray):
+            np.copyto(out, -0.0, where=sky)
+        else:
+            out.masked_fill_(sky, -0.0)
 
 
 # A cell lies on one plane if 1 / z does not twist in it, and along each axis is level or goes on
@@ -148,19 +151,32 @@ def _all_cells(xp: ModuleType, depth: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 def _cells_at(xp: ModuleType, taps: Taps, depth: AnyArray) -> tuple[list[AnyArray], AnyArray]:
     """1 / z at the corners of the taps' cells, and whether each lies on one plane."""
-    first, right, below, last = corners = [xp.reciprocal(z) for z in taps.corners(depth)]
-    tolerance = PLANE_TOLERANCE * first
+    first, right, below, last = corners = [xp.reciprocal(z, out=z) for z in taps.corners(depth)]
 
-    def along(second: AnyArray, across: int, down: int) -> tuple[AnyArray, AnyArray]:
+    def excess(bend: AnyArray, inverse: AnyArray) -> AnyArray:
+        """Below 0 within the tolerance. Comparisons are slow, so there is only one, at the end."""
+        return _less_share(xp.abs(bend, out=bend), inverse)
+
+    def along(second: AnyArray, across: int, down: int) -> AnyArray:
         before, beyond = (taps.corner(depth, n * across, n * down) for n in (-1, 2))
         slope = second - first
-        fits = abs(slope) < tolerance
-        fits |= abs(_less_inverse(first - slope, before)) < tolerance
-        fits |= abs(_less_inverse(second + slope, beyond)) < PLANE_TOLERANCE * second
-        return slope, fits
+        least = excess(_less_inverse(first - slope, before), first)
+        xp.minimum(least, excess(_less_inverse(second + slope, beyond), second), out=least)
+        return xp.minimum(least, excess(slope, first), out=least)
 
-    (slope, across), (_, down) = along(right, 1, 0), along(below, 0, 1)
-    return corners, across & down & (abs(last - below - slope) < tolerance)
+    twist = last - below
+    twist -= right - first
+    worst = excess(twist, first)
+    for axis in ((right, 1, 0), (below, 0, 1)):
+        xp.maximum(worst, along(*axis), out=worst)
+    return corners, worst < 0
+
+
+def _less_share(values: AnyArray, inverse: AnyArray) -> AnyArray:
+    """values - the tolerance's share of `inverse`."""
+    if isinstance(values, np.ndarray):
+        return values - PLANE_TOLERANCE * inverse
+    return values.sub_(inverse, alpha=PLANE_TOLERANCE)
 
 
 def _less_inverse(values: AnyArray, depth: AnyArray) -> AnyArray:
