@@ -24,7 +24,7 @@ from loaders.stages.budget import divide_memory
 from loaders.stages.prefetch import Pass
 from loaders.stages.setup import make_setup
 from loaders.wds.passes import PassCounter
-from loaders.wds.transit import WorkerBatch, batch_buffers
+from loaders.wds.transit import batch_buffers, ready_to_send
 from shardify.common.arrays import Ints
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
@@ -91,7 +91,7 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
         running.start(epoch.steps(Slot(int(row[0]), self._shape, row) for row in own), len(own))
         try:
             for seed in seeds.tolist():
-                yield (WorkerBatch if info else dict)(running.take(), seed=seed)
+                yield dict(running.take(), seed=seed)
         finally:
             running.close()
 
@@ -107,6 +107,10 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
 
 
 class Pipeline(webdataset.DataPipeline):  # type: ignore[misc]
+    def __iter__(self) -> Iterator[Any]:
+        """After any stages that the user has added."""
+        return (ready_to_send(item) for item in super().__iter__())
+
     def __len__(self) -> int:
         """Batches for each rank."""
         layout: Layout = self.pipeline[0].layout()

@@ -92,7 +92,7 @@ def _give_back(pages: mmap.mmap, forks: int) -> None:
 
 
 class SharedPool(BufferPool):
-    """Its large tensors can be lent to another process. It serves only the one that made it."""
+    """Its large tensors can be lent to another process without a copy."""
 
     def __init__(self, max_idle_bytes: int) -> None:
         super().__init__(max_idle_bytes)
@@ -104,23 +104,26 @@ class SharedPool(BufferPool):
         size = math.prod(shape) * dtype.itemsize
         if size < SMALL_BYTES:
             return super().tensor(shape, dtype)
+        return torch.from_numpy(self._room(size)[1]).view(dtype).view(shape)
+
+    def lend(self, tensor: Tensor) -> Loan:
+        """It is copied, unless it lies in a segment that is at home."""
+        storage = tensor.untyped_storage()
+        with self._lock:
+            segment = next((s for s in self._segments if s.address == storage.data_ptr()), None)
+        if segment is None or segment.pages[-1] != _State.HOME:
+            segment, room = self._room(storage.nbytes())
+            room[:] = tensor.new_empty(0, dtype=torch.uint8).set_(storage).numpy()
+        segment.pages[-1] = _State.LENT
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return Loan(reduction.DupFd(segment.descriptor), tensor.dtype, *layout, storage.nbytes())
+
+    def _room(self, size: int) -> tuple[_Segment, NDArray[np.uint8]]:
         with self._lock:
             segment = self._take_idle(capacity_for(size)) or _Segment(capacity_for(size))
             kept = [each for each in self._segments if each.pages[-1] != _State.GIVEN_AWAY]
             self._segments = [*kept, segment][-MAX_SEGMENTS:]
-            view = segment.view(size)
-        return torch.from_numpy(view).view(dtype).view(shape)
-
-    def lend(self, tensor: Tensor) -> Loan | None:
-        """None unless it lies in a segment that is at home."""
-        storage = tensor.untyped_storage()
-        with self._lock:
-            segment = next((s for s in self._segments if s.address == storage.data_ptr()), None)
-            if segment is None or segment.pages[-1] != _State.HOME:
-                return None
-            segment.pages[-1] = _State.LENT
-        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return Loan(reduction.DupFd(segment.descriptor), tensor.dtype, *layout, storage.nbytes())
+            return segment, segment.view(size)
 
     def _take_idle(self, capacity: int) -> _Segment | None:
         idle = [segment for segment in self._segments if segment.is_idle]

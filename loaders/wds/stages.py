@@ -15,7 +15,7 @@ from loaders.batch import Batch
 from loaders.sampling.contents import parse_fields, stored_for
 from loaders.stages.buffers import BufferPool
 from loaders.stages.decode import TorchDecoder
-from loaders.wds.transit import WorkerBatch, batch_buffers
+from loaders.wds.transit import batch_buffers, ready_to_send
 from shardify.common.arrays import Array
 from shardify.common.errors import DamagedDataError, SettingError
 from shardify.common.settings import parse_names, whole_number
@@ -172,7 +172,7 @@ def collate(items: Sequence[Sample | Sequence[Sample]]) -> Batch:
     batch["repeated"] = torch.zeros(lead, dtype=torch.bool, device=cpu)
     batch["padding"] = torch.zeros(len(clips), dtype=torch.bool, device=cpu)
     batch["dataset"] = torch.zeros(len(clips), dtype=torch.int64, device=cpu)
-    return cast(Batch, WorkerBatch(batch) if torch.utils.data.get_worker_info() else batch)
+    return cast(Batch, ready_to_send(batch))
 
 
 def _stacked_maps(arrays: Sequence[Array]) -> torch.Tensor:

@@ -33,6 +33,12 @@ class WorkerBatch(dict[str, Any]):
         return dict, (dict(self),)
 
 
+def ready_to_send(item: Any) -> Any:
+    """In a worker, a plain dict becomes a `WorkerBatch`."""
+    in_worker = torch.utils.data.get_worker_info() is not None
+    return WorkerBatch(item) if in_worker and type(item) is dict else item
+
+
 class _Small(NamedTuple):
     """It goes inside the message. torch would open a file and a connection for each."""
 
@@ -53,7 +59,7 @@ class _AllTrue(NamedTuple):
 
 def _packed(value: Any) -> Any:
     try:
-        values = value.numpy() if type(value) is Tensor else None
+        values = value.numpy() if type(value) is Tensor and not value.is_shared() else None
     except (TypeError, RuntimeError):  # a user's stage made it, and NumPy has no such thing
         values = None
     if values is None:
@@ -62,7 +68,7 @@ def _packed(value: Any) -> Any:
         return _Small(values)
     if values.dtype == bool and values.all():
         return _AllTrue(values.shape)
-    return _shared.get().lend(value) or value
+    return _shared.get().lend(value)
 
 
 def _unpack(packed: dict[str, Any]) -> dict[str, Any]:

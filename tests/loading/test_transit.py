@@ -26,6 +26,7 @@ class Numbered(torch.utils.data.IterableDataset):
                 valid=torch.ones(SHAPE, dtype=torch.bool).index_fill(
                     0, torch.tensor(0), number % 2
                 ),
+                own=torch.full(SHAPE, number)[2:, ::2],
                 number=torch.tensor(number),
                 odd=torch.ones(2, dtype=torch.bfloat16),
                 address=rgb.data_ptr(),
@@ -42,6 +43,7 @@ def assert_whole(batch):
     assert type(batch) is dict
     assert batch["rgb"].shape == (3, 3, 128, 64)
     assert (batch["rgb"] == number).all()
+    assert torch.equal(batch["own"], torch.full((2, 64, 64, 3), number))
     assert batch["valid"].all() == number % 2
     assert batch["odd"].dtype == torch.bfloat16
 

@@ -183,3 +183,17 @@ def test_a_copied_pipeline_has_new_passes_even_under_one_torch_seed(numbered):
         assert len(set(clips_of(batches))) == 40
         seeds += [batch["seed"] for batch in batches]
     assert len(set(seeds)) == 15
+
+
+def test_workers_may_augment(numbered):
+    augmenter = Augmenter("influx_pp", (70, 84), rays=True)
+    pipeline = ours.pipeline(numbered, batch_size=8)
+    expected = [augmenter(batch) for batch in pipeline]
+    pipeline.set_epoch(0)
+    found = list(
+        torch.utils.data.DataLoader(pipeline.compose(wds.map(augmenter)), None, num_workers=1)
+    )
+
+    for sent, made in zip(found, expected, strict=True):
+        for key in ("rgb", "rays", "valid", "K", "frame"):
+            torch.testing.assert_close(sent[key], made[key])
