@@ -25,6 +25,7 @@ def home(tmp_path_factory):
     write_release(folder / "downloads/InFlux-Synth", scenes=4, frames=8, size=(54, 96))
     (folder / "downloads/InFlux-Real").symlink_to(DATA / "influx-real/release")
     (folder / "downloads/Syn4D").symlink_to(DATA / "syn4d/release")
+    (folder / "phone").symlink_to(DATA / "influx-real/release/influx/videos")
     (folder / "configs").symlink_to(ROOT / "configs")
     lines = [
         line for page in PAGES for block in snippets(page, "sh") for line in block.splitlines()

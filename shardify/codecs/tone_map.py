@@ -22,8 +22,8 @@ WHITE_NITS, PEAK_NITS = 203, 1000
 KNEE = 0.3
 """Light up to this share of white is left as it is."""
 GAMMA = 2.4
-BAND_PIXELS = 25_000
-"""Few enough to stay in the cache, and for BLAS to start no threads."""
+BAND_PIXELS = 50_000
+"""Few enough to stay in the cache."""
 
 _PRIMARIES = {
     BT709: ((0.64, 0.33), (0.3, 0.6), (0.15, 0.06)),
@@ -67,9 +67,9 @@ class ToneMap(NamedTuple):
         """(3, N) in BT.709's primaries, where 1 is an ordinary display's white."""
         light = _linear_levels(self.transfer).take(signal.reshape(3, -1), mode="wrap")
         if self.transfer == HLG:  # it codes the scene's light, to which a display adds contrast
-            luminance = _xyz_from_rgb(self.primaries)[1] @ light
+            luminance = np.einsum("c,cn", _xyz_from_rgb(self.primaries)[1], light)
             light *= (luminance + np.float32(1e-9)) ** np.float32(0.2) * (PEAK_NITS / WHITE_NITS)
-        light = _to_bt709(self.primaries) @ light
+        light = np.einsum("bc,cn", _to_bt709(self.primaries), light)  # `@` would start threads
         if self.transfer in (PQ, HLG):
             light *= _highlight_gain(light.max(axis=0))  # one for all channels keeps the hue
         return np.asarray(light)

@@ -108,6 +108,8 @@ def video_pictures(
     """
     entry = video if isinstance(video, Entry) else _local_entry(Path(video))
     with reading(entry.place), open_video(entry) as (container, stream):
+        if "matroska" in container.format.name and entry.size < _matroska_bytes(entry):
+            raise ValueError("it is cut short")
         stretch = (stream.sample_aspect_ratio if square_pixels else None) or 1
         coded = stream.codec_context
         width = max(1, round(coded.width * stretch))
@@ -143,6 +145,8 @@ def _timed_frames(
     tick, usual_gap = stream.time_base or 0, 1 / (stream.guessed_rate or Fraction(30))
     first = time = None
     for packet in container.demux(stream):
+        if packet.is_corrupt:
+            raise ValueError("it is cut short or corrupt (a packet is incomplete)")
         for frame in decode(decoder, packet):
             # An avi only has the times at which its frames are decoded.
             stamp = frame.dts if container.format.name == "avi" else frame.pts
@@ -150,6 +154,18 @@ def _timed_frames(
             time = guess if stamp is None else stamp * tick
             first = time if first is None else first
             yield frame, float(time - first)
+
+
+def _matroska_bytes(entry: Entry) -> int:
+    """What its header promises, or 0. FFmpeg takes the end of a cut file for that of the video."""
+    with entry.open() as file:
+        head = file.read(256)
+    if (at := head.find(b"\x18\x53\x80\x67") + 4) < 4 or at == len(head):  # the segment's id
+        return 0
+    width = 9 - head[at].bit_length()
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(head[at : at + width], "big") & unknown
+    return 0 if size == unknown else at + width + size
 
 
 def _local_entry(path: Path) -> Entry:

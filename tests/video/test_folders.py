@@ -79,6 +79,12 @@ def test_one_video_is_a_source(tmp_path):
         convert(tmp_path / "c.mp4", tmp_path / "none")
 
 
+@pytest.mark.parametrize("video", ["png", "keep"])
+def test_a_cut_matroska_file_is_refused(tmp_path, video):
+    with pytest.raises(ShardifyError, match=r"clip\.mkv: it is cut short"):
+        converted(tmp_path, remuxed(CLIP, kind="matroska")[:-200], video, "clip.mkv")
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "in", {"a.mp4": CLIP, "list.mp4": b"ffconcat version 1.0\nfile a.mp4\n"})
 
