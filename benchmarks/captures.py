@@ -27,8 +27,8 @@ def write_capture(folder: Path, frames: int, size: tuple[int, int], keypoints: i
     """With a COLMAP model and a transforms.json."""
     (model := folder / "sparse/0").mkdir(parents=True)
     (folder / "images").mkdir()
-    jpegs = [encode_jpeg(pixels) for _, pixels, _, _ in renders(size)]
     height, width = size
+    jpegs = [encode_jpeg(np.tile(own, (5, 4, 1))[:height, :width]) for _, own, _, _ in renders()]
     camera = struct.pack("<QIiQQ3d", 1, 1, 0, width, height, width, width / 2, height / 2)
     (model / "cameras.bin").write_bytes(camera)
     seen = np.zeros(keypoints, KEYPOINT)
@@ -49,8 +49,13 @@ def write_capture(folder: Path, frames: int, size: tuple[int, int], keypoints: i
     return folder
 
 
-def speed(folder: Path, frames: int = 300) -> None:
-    capture = write_capture(folder / "capture", frames, (1080, 1920))
+def speed(folder: Path) -> None:
+    against_a_copy(folder / "1080p", 300, (1080, 1920))
+    against_a_copy(folder / "12mp", 60, (3000, 4000))
+
+
+def against_a_copy(folder: Path, frames: int, size: tuple[int, int]) -> None:
+    capture = write_capture(folder / "capture", frames, size)
     pictures = sorted(capture.glob("images/*"))
 
     def copy() -> int:

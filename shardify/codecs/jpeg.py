@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -80,10 +81,22 @@ def encode_jpeg(pixels: Pixels, quality: int = DEFAULT_QUALITY) -> bytes:
 
 def check_jpeg(data: bytes | memoryview) -> Size:
     """Its (H, W), if it will decode. A JPEG has no checksum, so flipped bits go unnoticed."""
+    if (parts := without_scans(data)) and max(parts[1]) <= MAX_SIDE:
+        segments, size = parts
+        check_frame_size(*size)
+        _check_segments(segments)
+        return size
+    return _decoded_size(data)
+
+
+@lru_cache(maxsize=4)  # the frames of one video mostly share theirs
+def _check_segments(segments: bytes) -> None:
+    _decoded_size(segments)
+
+
+def _decoded_size(data: bytes | memoryview) -> Size:
     with _opened(data) as image:
         width, height = image.size
-    segments = without_scans(data) if max(height, width) <= MAX_SIDE else None
-    with _opened(segments or data) as image:
         image.draft(None, (1, 1))
         image.load()
     return height, width

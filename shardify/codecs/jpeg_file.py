@@ -1,8 +1,10 @@
 """The JPEG container: its segments, and the compressed scans between them."""
 
+import struct
+
 import numpy as np
 
-from shardify.common.arrays import Ints
+from shardify.common.arrays import Ints, Size
 
 MARKER, END_OF_IMAGE, START_OF_SCAN = 0xFF, 0xD9, 0xDA
 RESTARTS = 0xD0
@@ -10,26 +12,30 @@ RESTARTS = 0xD0
 HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _TABLES_AND_NOTES = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 _USUAL_SEGMENTS = frozenset((*HUFFMAN_FRAMES, START_OF_SCAN, *_TABLES_AND_NOTES))
-_ONE_PIXEL = b"\0\1\0\1"
+_SIZE = struct.Struct(">HH")
+_ONE_PIXEL = _SIZE.pack(1, 1)
 
 
-def without_scans(data: bytes | memoryview) -> bytes | None:
-    """Its segments, as a picture of one pixel. None unless it is whole, and of a usual form.
+def without_scans(data: bytes | memoryview) -> tuple[bytes, Size] | None:
+    """Its segments as a picture of one pixel, and its (H, W). None unless it is whole and usual.
 
     A decoder fails for its segments or for an early end, never for the bits of a scan. So the
     result decodes only if the file does, and in a small part of the time.
     """
-    view = memoryview(data)
+    view, size = memoryview(data), None
     ends = _scan_ends(view)
     pieces: list[bytes | memoryview] = [view[:2]]
     start = 2
     while start + 2 <= len(view) and view[start] == MARKER:
         if (kind := view[start + 1]) == END_OF_IMAGE:
-            return b"".join([*pieces, view[start : start + 2]])
+            return size and (b"".join([*pieces, view[start : start + 2]]), size)
         end = start + 2 + int.from_bytes(view[start + 2 : start + 4], "big")
         if kind not in _USUAL_SEGMENTS or end < start + 4:
             return None
         if kind in HUFFMAN_FRAMES:
+            if size or min(end, len(view)) < start + 9:
+                return None
+            size = _SIZE.unpack_from(view, start + 5)
             pieces += [view[start : start + 5], _ONE_PIXEL, view[start + 9 : end]]
         else:
             pieces.append(view[start:end])

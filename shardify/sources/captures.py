@@ -176,7 +176,7 @@ def in_natural_order(text: str) -> list[str | int]:
 def smaller_copies(tree: Tree, folder: str) -> Iterator[tuple[str, int]]:
     """`images_2`, `images_4` and so on beside `images`, the largest first, with their factors."""
     names = ((f"{folder}_{factor}", factor) for factor in range(2, 33))
-    return ((name, factor) for name, factor in names if tree.below(name))
+    return ((name, factor) for name, factor in names if tree.has_folder(name))
 
 
 def _place(home: str) -> str:

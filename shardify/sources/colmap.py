@@ -108,7 +108,7 @@ def _pictures_folder(tree: Tree, found: Found, names: Sequence[str]) -> tuple[st
     candidates = (
         (folder, factor)
         for folder, factor in _candidates(tree, found)
-        if any(joined(folder, name) in tree for name in names)
+        if tree.has_folder(folder) and any(joined(folder, name) in tree for name in names)
     )
     return next(candidates, (joined(found.home, "images"), 1))
 
@@ -135,7 +135,7 @@ def _map_finder(tree: Tree, found: Found, pictures: str) -> Callable[[str], dict
     # Where there is a geometric pass, the photometric maps are its unfiltered start.
     is_geometric = any(path.endswith(".geometric.bin") for path in depth_maps)
     depth_suffix = ".geometric.bin" if is_geometric else ".photometric.bin"
-    has_masks = bool(tree.below(masks))
+    has_masks = tree.has_folder(masks)
 
     def maps_of(name: str) -> dict[str, str]:
         maps = {"depth": joined(dense, name + depth_suffix)} if depth_maps else {}

@@ -41,6 +41,7 @@ MODELS = {
 
 KEYPOINT = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
 """The point is -1 for none."""
+BLOCK_BYTES = 2**20
 MAX_NAME_BYTES = 4096
 MAX_LINE_BYTES = 2**26
 MAX_KEYPOINTS = MAX_LINE_BYTES // KEYPOINT.itemsize
@@ -48,7 +49,9 @@ MAX_KEYPOINTS = MAX_LINE_BYTES // KEYPOINT.itemsize
 _COUNT = struct.Struct("<Q")
 _CAMERA = struct.Struct("<IiQQ")
 _IMAGE = struct.Struct("<I7dI")
-_POINT = struct.Struct("<q3d3xdQ")
+_POINT = struct.Struct("<q35xQ")
+"""Its id, and the length of the track that follows."""
+_POSITION = struct.Struct("<8x3d")
 _TRACK_STEP_BYTES = 8
 _IMAGE_LINE = re.compile(r"\s*" + r"(\S*[^\s,]),?\s+" * 9 + r"(.*\S)\s*")
 _DENSE_HEADER = re.compile(rb"(\d{1,9})&(\d{1,9})&1&")
@@ -158,7 +161,7 @@ def _binary(entry: Entry) -> Iterator[_Binary]:
     with entry.open() as file:
         yield (binary := _Binary(file, entry.size))
     if binary.left:
-        raise ValueError(f"it has {binary.left:,} bytes more than its counts say; it is corrupt")
+        raise ValueError("its length is not what its counts say; it is cut short or corrupt")
 
 
 _CameraRow = tuple[int, str, int, int, Collection[float]]
@@ -190,11 +193,18 @@ def _binary_images(entry: Entry, with_keypoints: Container[int]) -> Iterator[Col
 
 def _binary_points(entry: Entry, ids: set[int]) -> Iterator[tuple[int, tuple[float, ...]]]:
     with _binary(entry) as file:
-        for _ in range(file.count("points", _POINT.size)):
-            id_, x, y, z, _, track = file.unpack(_POINT)
-            file.skip(track * _TRACK_STEP_BYTES)
+        block, start, size, unpack = b"", 0, _POINT.size, _POINT.unpack_from
+        for _ in range(file.count("points", size)):  # millions, so by blocks and with few calls
+            if start + size > len(block):
+                file.skip(max(0, start - len(block)))
+                rest = block[start:]
+                block = rest + file.take(max(size - len(rest), min(file.left, BLOCK_BYTES)))
+                start = 0
+            id_, track = unpack(block, start)
             if id_ in ids:
-                yield id_, (x, y, z)
+                yield id_, _POSITION.unpack_from(block, start)
+            start += size + track * _TRACK_STEP_BYTES
+        file.left += len(block) - start
 
 
 class _Text:

@@ -23,29 +23,34 @@ def neighbours_by_matrix(matrix: Array, rows: Ints, above: float) -> Array:
 
 def neighbours_by_points(seen: Sequence[Ints]) -> Array:
     """`seen` are the ids of each frame's points. A pair scores the share that the other sees."""
-    own_ids = [np.unique(ids) for ids in seen]
-    ids = np.concatenate(own_ids)
-    order = np.argsort(ids, kind="stable")
-    ids = ids[order]
-    viewers = np.repeat(np.arange(len(seen), dtype=np.int32), list(map(len, own_ids)))[order]
+    frames = len(seen)
+
+    def keys_of(ids: Ints) -> Ints:
+        """With a frame added, one number for each sighting, which sorts them into tracks."""
+        return np.unique(ids % ((2**63 - 1) // frames)) * frames
+
+    tracks, filled = np.empty(sum(map(len, seen)), np.int64), 0
+    for frame, keys in enumerate(map(keys_of, seen)):
+        tracks[filled : filled + len(keys)] = keys + frame
+        filled += len(keys)
+    (tracks := tracks[:filled]).sort()
 
     def shares(own: Ints) -> tuple[Ints, Array]:
         count = min(len(own), POINTS_FOLLOWED)
-        followed = own[np.arange(count) * len(own) // max(count, 1)]
-        starts = ids.searchsorted(followed)
-        lengths = ids.searchsorted(followed, "right") - starts
+        followed = keys_of(own[np.arange(count) * len(own) // max(count, 1)])
+        count, starts = len(followed), tracks.searchsorted(followed)
+        lengths = tracks.searchsorted(followed + frames) - starts
         # Of a long track, every nth viewer stands for n, from a start that differs by point.
         steps = -(-lengths // LONGEST_TRACK)
         offsets = np.arange(count) % steps
         taken = -(-(lengths - offsets) // steps)
         within = np.arange(taken.sum()) - np.repeat(taken.cumsum() - taken, taken)
         weights = np.repeat(steps, taken)
-        others, places = np.unique(
-            viewers[np.repeat(starts + offsets, taken) + within * weights], return_inverse=True
-        )
+        viewers = tracks[np.repeat(starts + offsets, taken) + within * weights] % frames
+        others, places = np.unique(viewers, return_inverse=True)
         return others, np.bincount(places, weights) / max(count, 1)
 
-    return _table(map(shares, own_ids), LEAST_SHARED_POINTS)
+    return _table(map(shares, seen), LEAST_SHARED_POINTS)
 
 
 def _table(scored: Iterable[tuple[Ints, Array]], above: float) -> Array:

@@ -121,6 +121,8 @@ def _frame(photo: Photo, name: str, files: Mapping[str, Entry]) -> Frame:
             sky = nearest(read("sky", read_mask), shape)
             arrays["depth"] = np.where(sky, np.float16("inf"), arrays["depth"])
     record = {key: value for key, value in vars(camera).items() if value is not None}
+    if camera.lens == "opencv":  # as in the default record
+        del record["lens"]
     return Frame(
         rgb, camera, arrays | {"ignore": ignore}, record | {"file": name}, origin=files["rgb"].place
     )

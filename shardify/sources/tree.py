@@ -75,10 +75,17 @@ class Tree:
 
     def below(self, folder: str) -> list[str]:
         """The paths in a folder and its subfolders."""
+        return self._paths[slice(*self._span(folder))]
+
+    def has_folder(self, folder: str) -> bool:
+        first, after = self._span(folder)
+        return first < after
+
+    def _span(self, folder: str) -> tuple[int, int]:
         if not folder:
-            return list(self._paths)
-        first, after = (bisect_left(self._paths, folder + end) for end in "/0")  # `0` follows `/`
-        return self._paths[first:after]
+            return 0, len(self._paths)
+        # `0` is the character after `/`.
+        return bisect_left(self._paths, f"{folder}/"), bisect_left(self._paths, f"{folder}0")
 
     def part(self, paths: Iterable[str]) -> "Tree":
         """Those of `paths` that exist: what one scene keeps, to read them later."""

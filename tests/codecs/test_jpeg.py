@@ -199,7 +199,7 @@ def test_the_quick_check_passes_exactly_the_files_that_decode(progressive):
         return True
 
     whole, random = as_file(picture(), progressive=progressive), np.random.default_rng(0)
-    assert len(without_scans(whole + b"a motion photo's video")) < len(whole) - 200
+    assert len(without_scans(whole + b"a motion photo's video")[0]) < len(whole) - 200
     verdicts = set()
     for place, byte, gap in random.integers(0, (len(whole), 256, 3), (200, 3)).tolist():
         data = whole[:place] + bytes([255, byte][gap % 2 :]) + whole[place + 2 + 500 * (gap == 2) :]
