@@ -1,30 +1,29 @@
-"""A labelled contact sheet of what the loader delivers."""
+"""`shardify preview`: a batch of a dataset, or of a loader's file, as a picture."""
 
 import io
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from loaders.augment.config import Augment, load_config
 from loaders.clip_loader import ClipLoader
-from loaders.tracks.views import View
+from loaders.contact_sheet import TILE_WIDTH, contact_sheet
+from shardify.common.errors import SettingError
 from shardify.common.settings import matches, parse_names
 from shardify.format import Dataset
 from shardify.format.schema import Schema
-from shardify.lenses import OpenCv, lens_models
 from shardify.storage import Location
 
-TILE_WIDTH, GAP, LABEL_HEIGHT = 280, 6, 18
-GRID_CELLS = 10
-TRACKED_POINTS = 300
 SUPERSEDED = {"depth": "depth_sharp", "normal": "normal_sharp"}
 """By default, a field is left out if its sharp version is shown."""
-
-Tile = tuple[Image.Image, str]
+ONE_BATCH: dict[str, Any] = {
+    "shuffle": True,
+    "steps_per_epoch": 1,
+    "dtype": torch.uint8,
+    "device": "cpu",
+    "rank": 0,
+    "world_size": 1,
+}
 
 
 def preview_png(
@@ -66,96 +65,26 @@ def preview_png(
         batch_size=clips,
         clip_length=length,
         clip_stride=max(1, min(20, shortest // length)),
-        shuffle=True,
-        steps_per_epoch=1,
         views=views,
         augment=augment,
         size=None if load_config(augment).resize else size,
-        dtype=torch.uint8,
-        device="cpu",
         seed=seed,
-        rank=0,
-        world_size=1,
+        **ONE_BATCH,
     )
+    return _first_batch_png(loader)
+
+
+def preview_file_png(path: str, clips: int, **changes: Any) -> bytes:
+    """A batch of the loader that a YAML file describes. `changes` that are not None override it."""
+    given = {name: value for name, value in changes.items() if value is not None}
+    return _first_batch_png(ClipLoader.from_file(path, batch_size=clips, **given, **ONE_BATCH))
+
+
+def _first_batch_png(loader: ClipLoader) -> bytes:
+    batch = next(iter(loader))
+    if "rgb" not in batch:
+        raise SettingError("A preview needs pictures. Add rgb to `fields`.")
+    groups = [group for dataset in loader.datasets for group in dataset.manifest.groups]
     out = io.BytesIO()
-    contact_sheet(next(iter(loader)), schema).save(out, "png")
+    contact_sheet(batch, Schema(groups, list(batch))).save(out, "png")
     return out.getvalue()
-
-
-def contact_sheet(batch: Mapping[str, Any], schema: Schema) -> Image.Image:
-    """For each clip and view: its frames, then the other fields. It needs `rgb`, as uint8."""
-    names = np.ravel(batch["scene"]).tolist()
-    lead = batch["K"].ndim - 3
-    tensors = {
-        k: v.cpu().flatten(0, lead - 1)
-        for k, v in batch.items()
-        if torch.is_tensor(v) and v.ndim > lead
-    }
-    rows = [list(_tiles({k: v[n] for k, v in tensors.items()}, schema)) for n in range(len(names))]
-    height = round(TILE_WIDTH * batch["rgb"].shape[-2] / batch["rgb"].shape[-1])
-    step_x, step_y = TILE_WIDTH + GAP, height + 2 * LABEL_HEIGHT + GAP
-    sheet = Image.new("RGB", (GAP + step_x * len(rows[0]), GAP + step_y * len(rows)), (24, 24, 28))
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-    for row, (name, tiles) in enumerate(zip(names, rows, strict=True)):
-        top = GAP + row * step_y
-        values = [f"{n} {_brief(tensors[n][row, 0])}" for n in schema.value_fields if n in tensors]
-        draw.text((GAP, top), "   ".join([name, *values]), (255, 255, 255), font)
-        for column, (picture, label) in enumerate(tiles):
-            left = GAP + column * step_x
-            sheet.paste(
-                picture.resize((TILE_WIDTH, height), Image.Resampling.LANCZOS),
-                (left, top + LABEL_HEIGHT),
-            )
-            draw.text((left, top + LABEL_HEIGHT + height + 1), label, (180, 180, 190), font)
-    return sheet
-
-
-def _brief(value: Tensor) -> str:
-    numbers = " ".join(f"{number:.6g}" for number in value.flatten()[:4].tolist())
-    return numbers + " ..." * (value.numel() > 4)
-
-
-def _tiles(clip: dict[str, Tensor], schema: Schema) -> Iterator[Tile]:
-    pictures = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip["rgb"]]
-    for time, picture in enumerate(pictures):
-        focal, model = clip["K"][time, 0, 0], lens_models()[clip["lens_model"][time]]
-        lens = f"{model.parameter_names()[0]} {clip['lens_parameters'][time, 0]:+.3f}"
-        lens = lens if model is OpenCv else f"{model.name} {lens}"
-        camera = "no camera" if focal.isnan() else f"f {focal:.0f} px   {lens}"
-        yield picture, f"frame {clip['frame'][time]}   {camera}"
-    if "rays" in clip:
-        yield _lens_grid(pictures[0], clip["rays"][0]), "straight lines through the lens"
-    for name in schema.map_fields:
-        if name in clip and name != "rgb":
-            first = clip[name][0]
-            array = (first.movedim(0, -1) if first.ndim == 3 else first).numpy()
-            colours, remark = schema.map_kind(name).paint(array)
-            yield Image.fromarray(colours), f"{name}, {remark}" if remark else name
-    if "tracks" in clip:
-        yield _tracks(pictures[-1], clip), "tracks of moving points, in the last frame"
-
-
-def _lens_grid(picture: Image.Image, rays: Tensor) -> Image.Image:
-    """The grid lies on a cube around the camera, so that it serves past 180 degrees too."""
-    cube = (rays / rays.abs().amax(dim=0)).nan_to_num(0)
-    cells = (cube * GRID_CELLS / (cube[0].max() - cube[0].min() + 1e-9) + 0.45).floor()
-    lines = ((cells != cells.roll(2, 1)) | (cells != cells.roll(2, 2))).any(0).numpy()
-    lines[:2] = lines[:, :2] = False
-    return Image.fromarray(
-        np.where(lines[..., None], np.array([255, 235, 60], np.uint8), np.asarray(picture) // 2)
-    )
-
-
-def _tracks(picture: Image.Image, clip: dict[str, Tensor]) -> Image.Image:
-    tracks = clip["tracks"].flatten(2)
-    moving = (tracks != tracks[0]).flatten(0, 1).any(0).nonzero()[:, 0]
-    chosen = tracks[..., moving[:: max(1, len(moving) // TRACKED_POINTS) | 1]]
-    view = View({key: value[None] for key, value in clip.items()}, -1)
-    paths = torch.stack(view.project(view.to_camera(chosen)), dim=-1).transpose(0, 1)
-    canvas = picture.point(lambda value: value * 0.6)
-    draw = ImageDraw.Draw(canvas)
-    for path in paths[paths.isfinite().flatten(1).all(1)].tolist():
-        draw.line([tuple(point) for point in path], (90, 220, 255))
-        x, y = path[-1]
-        draw.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), (255, 255, 255))
-    return canvas

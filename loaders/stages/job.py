@@ -187,7 +187,7 @@ class Job(ABC):
             shots |= stage.finish(shots, tensors, self._draws.geometry)
         if depth:
             depth.finish(maps.all, np.arange(self.request.rows))
-            depth.cut_tracks(shots, setup.settings.track_query)
+            depth.cut_tracks(shots, setup.settings.track_query % self.request.length)
         batch = by_clip(self.request, shots, setup.settings.views and self.request.views, device)
         if contents.normalise:
             to_unit_scale(cast(dict[str, Any], batch), setup.schema.depth_fields)
@@ -220,11 +220,8 @@ class CpuJob(Job):
                 self._setup.meter.add_since("augmenting_seconds", start)
 
         for stack, tensors, tasks_of_slot in zip(self.request.stacks, staged, tasks, strict=True):
-            for chunk in (
-                render_chunks(stack, maps, self.request.length, self._setup)
-                if maps.to_render or depth
-                else ()
-            ):
+            chunks = render_chunks(stack, maps, self.request.length, self._setup)
+            for chunk in chunks if maps.to_render or depth else ():
                 after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
                 self._graph.add(partial(render, stack, chunk, tensors), after)
 

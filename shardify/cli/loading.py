@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -16,31 +16,36 @@ Augment = Annotated[str, Option(metavar="PRESET|FILE.yaml|none")]
 
 
 def preview(
-    dest: Dest,
+    dest: Annotated[str, Argument(help="A dataset, or a ClipLoader's arguments in FILE.yaml.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.png")] = Path("preview.png"),
     split: Split = None,
     scenes: Annotated[str | None, Option(metavar="GLOB")] = None,
     fields: Fields = None,
-    augment: Augment = "influx_pp",
+    augment: Annotated[
+        str | None, Option(metavar="PRESET|FILE.yaml|none", help="[default: influx_pp]")
+    ] = None,
     clips: Annotated[int, Option(min=1, max=32)] = 3,
-    clip_length: Annotated[int, Option(min=1, max=16)] = 4,
+    clip_length: Annotated[int | None, Option(min=1, max=16, help="[default: 4]")] = None,
     views: Annotated[int | None, Option(min=1, help="[default: 2, where there are views]")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Save a contact sheet of augmented clips, with the lens's grid, depth, normals and tracks."""
-    from loaders.preview import preview_png
+    from loaders.preview import preview_file_png, preview_png
 
-    picture = preview_png(
-        dest,
-        split,
-        scenes,
-        fields,
-        None if augment == "none" else augment,
-        clips,
-        clip_length,
-        views,
-        seed,
-    )
+    chosen: dict[str, Any] = {
+        "split": split,
+        "scenes": scenes,
+        "fields": fields,
+        "views": views,
+        "clips": clips,
+        "seed": seed,
+    }
+    recipe: Any = {} if augment == "none" else augment
+    if dest.lower().endswith((".yaml", ".yml")):
+        picture = preview_file_png(dest, augment=recipe, clip_length=clip_length, **chosen)
+    else:
+        recipe = "influx_pp" if recipe is None else recipe
+        picture = preview_png(dest, augment=recipe, clip_length=clip_length or 4, **chosen)
     LocalStore(output.parent).write(output.name, picture)
     print(f"Saved {output}.")
 

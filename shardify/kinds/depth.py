@@ -107,7 +107,7 @@ class Depth(MapKind):
         stops = np.linspace(0, 1, len(FAR_TO_NEAR_COLOURS))
         channels = [np.interp(closeness, stops, levels) for levels in FAR_TO_NEAR_COLOURS.T]
         colours = np.stack(channels, axis=-1) * known[..., None]
-        return colours.astype(np.uint8), f"{near:.1f} to {far:.0f} m"
+        return colours.astype(np.uint8), f"{near:.3g} to {far:.3g}"
 
 
 class MarkingSky(Depth):

@@ -151,9 +151,9 @@ def test_far_depth_is_cut_for_each_dataset_and_is_not_sky(sets):
 
 
 def test_a_cut_ends_the_tracks_that_begin_beyond_it_and_hides_no_other():
-    whole = one_batch(MESHES, None, fields="tracks")
+    whole = one_batch(MESHES, None, fields="tracks", track_query=-3)
     limit = whole["depth"][whole["depth"] > 0].median().item()
-    cut = one_batch(MESHES, None, fields="tracks", max_depth=limit)
+    cut = one_batch(MESHES, None, fields="tracks", track_query=-3, max_depth=limit)
 
     kept = whole["depth"][:, 0] <= limit
     assert cut["depth"].max() <= limit and (whole["tracks_valid"] & ~kept).any()

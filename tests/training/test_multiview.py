@@ -1,13 +1,18 @@
-"""VGGT's and MapAnything's batches."""
+"""VGGT's and MapAnything's batches, and the example that trains on a mix."""
+
+import runpy
 
 import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from loaders import Augmenter, interop
+from loaders import Augmenter, ClipLoader, interop
+from loaders.contact_sheet import SKY_COLOUR
+from shardify.cli.loading import preview
 from shardify.common.errors import SettingError
-from tests.helpers import convert
+from tests.helpers import ROOT, convert
 from tests.loading.yards import Yard, one_batch
 
 CONVERTERS = [interop.vggt, interop.mapanything]
@@ -120,3 +125,18 @@ def test_a_lens_that_came_later_is_refused_and_a_rectified_one_is_not(yard):
     with pytest.raises(SettingError, match="rectify"):
         interop.vggt(distorted)
     assert interop.vggt(Augmenter({"rectify": True})(distorted, 0))["images"].any()
+
+
+def test_the_example_learns_from_its_mix_and_preview_shows_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples/multiview_data.py")["main"](scenes=1)
+    config = ROOT / "configs/mixes/multiview.yaml"
+    loader = ClipLoader.from_file(config, steps_per_epoch=24, frames_per_batch=12, size=(28, 42))
+
+    losses = runpy.run_path(ROOT / "examples/multiview.py")["train"](loader).cpu()
+    assert (losses[-8:].mean(dim=0) < 0.9 * losses[:8].mean(dim=0)).all()
+
+    preview(str(config), clips=5, views=1, clip_length=2)
+    sheet = np.asarray(Image.open("preview.png"))
+    depth_tiles = np.array_split(sheet[:, sheet.shape[1] * 5 // 8], 5)
+    assert sum((tile == SKY_COLOUR).all(axis=1).any() for tile in depth_tiles) == 4
