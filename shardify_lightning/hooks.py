@@ -34,22 +34,22 @@ class ClipLoaderHooks:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         states, self._states = self._states, []
         if _has_clip_loader(trainer.train_dataloader):
-            protect_geometry(trainer.precision_plugin)
+            protect_geometry(trainer)
             if states and trainer.fit_loop.restarting:
                 _load_states(trainer.train_dataloader, states)
                 recount_batches(trainer, list(_flattened(trainer.train_dataloader)))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if _has_clip_loader(trainer.val_dataloaders):
-            protect_geometry(trainer.precision_plugin)
+            protect_geometry(trainer)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         if _has_clip_loader(trainer.test_dataloaders):
-            protect_geometry(trainer.precision_plugin)
+            protect_geometry(trainer)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         if _has_clip_loader(trainer.predict_dataloaders):
-            protect_geometry(trainer.precision_plugin)
+            protect_geometry(trainer)
 
     def _forget(self, trainer: Any) -> None:
         self._states = []

@@ -1,4 +1,4 @@
-"""`bf16-true` and `16-true` cast a whole batch, and would turn a focal length of 1001 into 1000."""
+"""`bf16-true`, `16-true` and FSDP cast a whole batch, which makes a focal length of 1001 1000."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 
 IN_EVERY_BATCH = frozenset({"K", "lens_parameters", "image_from_original"})
+HALF = torch.float16, torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,14 @@ class CastOnlyPictures:
     """Casts our batches' `rgb`, and all that comes from other loaders."""
 
     cast: Callable[[Any], Any]
+    fsdp_policy: Any = None
+    """A `MixedPrecision` whose own cast of the inputs this takes over."""
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, dict) and data.keys() >= IN_EVERY_BATCH:
-            return {key: self.cast(value) if key == "rgb" else value for key, value in data.items()}
+            return {
+                key: self._cast(value) if key == "rgb" else value for key, value in data.items()
+            }
         # These are the collections in which Lightning combines several loaders' batches.
         if type(data) in (dict, OrderedDict):
             return type(data)((key, self(value)) for key, value in data.items())
@@ -26,18 +32,34 @@ class CastOnlyPictures:
             return type(data)(map(self, data))
         if isinstance(data, tuple) and hasattr(data, "_fields"):
             return type(data)(*map(self, data))
-        return self.cast(data)
+        return self._cast(data)
+
+    def _cast(self, data: Any) -> Any:
+        data = self.cast(data)
+        if self.fsdp_policy is None:
+            return data
+        dtype = self.fsdp_policy.param_dtype
+        return apply_to_collection(
+            data, torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t
+        )
 
 
-def protect_geometry(plugin: Any) -> None:
+def protect_geometry(trainer: Any) -> None:
     """No hook sees a batch before the cast, so the plugin's own method is wrapped."""
+    plugin = trainer.precision_plugin
     cast = plugin.convert_input
     if isinstance(cast, CastOnlyPictures):
         return
-    if cast(torch.zeros(1, dtype=torch.float32)).dtype in (torch.float16, torch.bfloat16):
+    policy: Any = getattr(trainer.strategy.model, "mixed_precision", None)
+    if getattr(policy, "cast_root_forward_inputs", False) and policy.param_dtype in HALF:
+        policy.cast_root_forward_inputs = False
+        plugin.convert_input = CastOnlyPictures(cast, policy)
+    elif cast(torch.zeros(1, dtype=torch.float32)).dtype in HALF:
         plugin.convert_input = CastOnlyPictures(cast)
 
 
 def unprotect_geometry(plugin: Any) -> None:
     if isinstance(wrapper := getattr(plugin, "convert_input", None), CastOnlyPictures):
         plugin.convert_input = wrapper.cast
+        if wrapper.fsdp_policy:
+            wrapper.fsdp_policy.cast_root_forward_inputs = True

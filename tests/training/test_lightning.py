@@ -174,6 +174,36 @@ def test_half_precision_casts_only_the_pictures(pl, small, precision, dtype):
     assert model.evaluated[0]["K"].dtype == dtype  # no ClipLoader, so Lightning's own cast
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its FSDP may refuse the CPU")
+def test_fsdp_casts_only_the_pictures(small):
+    """Lightning's own FSDP strategy needs a GPU, so this one wraps the model in the same way."""
+    import lightning.pytorch as pl
+    from torch.distributed import fsdp
+
+    policy = fsdp.MixedPrecision(param_dtype=torch.bfloat16)
+
+    class Sharded(pl.strategies.SingleDeviceStrategy):
+        def setup(self, trainer):
+            self.model = fsdp.FullyShardedDataParallel(
+                self.model, mixed_precision=policy, device_id=self.root_device, use_orig_params=True
+            )
+            super().setup(trainer)
+
+    expected = [batch | {"rgb": batch["rgb"].bfloat16()} for batch in loader(small, **GEOMETRY)]
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        trainer, model = make_trainer(pl, max_epochs=1, strategy=Sharded()), make_model(pl)
+        trainer.fit(model, [loader(small, **GEOMETRY), DataLoader(torch.ones(3))])
+    finally:
+        torch.distributed.destroy_process_group()
+
+    assert_same_batches((ours for ours, _ in model.seen), expected)
+    assert {other.dtype for _, other in model.seen} == {torch.bfloat16}
+    assert policy.cast_root_forward_inputs
+
+
 @pytest.mark.parametrize("augment", ["influx_pp", ROOT / "configs/augment/video.yaml"])
 @pytest.mark.parametrize(
     ("dataset", "fields"), [("synth", ["depth", "normal", "rays"]), ("syn4d", ["depth", "tracks"])]
