@@ -40,6 +40,10 @@ def convert(
     layout: Annotated[
         str | None, Take(metavar="FILE.yaml|NAME", help="Describes any other tree of files.")
     ] = None,
+    ordered: Annotated[
+        bool, Take("--ordered", help="A capture's pictures are a video, in their names' order.")
+    ] = False,
+    metric: Annotated[bool, Take("--metric", help="A capture's poses are in metres.")] = False,
     fields: Annotated[
         str | None, Take(metavar="A,B", help="Such as rgb,camera,depth.  [default: all]")
     ] = None,
