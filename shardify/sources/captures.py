@@ -23,7 +23,7 @@ from shardify.sources.base import (
     reading,
 )
 from shardify.sources.photos import Photo, fields_of, lazy_frame
-from shardify.sources.tree import Tree, each, note_missing
+from shardify.sources.tree import Tree, each, in_natural_order, note_missing
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 
@@ -167,12 +167,6 @@ class Captures(Release):
         return scenes
 
 
-def in_natural_order(text: str) -> list[str | int]:
-    """A key by which `frame_2` comes before `frame_10`."""
-    parts = re.split(r"([0-9]{1,99})", text)
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)]
-
-
 def smaller_copies(tree: Tree, folder: str) -> Iterator[tuple[str, int]]:
     """`images_2`, `images_4` and so on beside `images`, the largest first, with their factors."""
     names = ((f"{folder}_{factor}", factor) for factor in range(2, 33))
@@ -233,7 +227,7 @@ def _groups(tree: Tree, found: Found, capture: Capture, ordered: bool) -> dict[s
             f"as {min(photo.path for photo in capture.photos)}. Give a folder that holds both"
         )
     by_split = defaultdict(list)
-    for photo in sorted(present, key=lambda photo: (in_natural_order(photo.path), photo.path)):
+    for photo in sorted(present, key=lambda photo: in_natural_order(photo.path)):
         by_split[f"/{photo.held_out}" if photo.held_out else ""].append(photo)
     return {
         split + camera: photos

@@ -11,7 +11,7 @@ from shardify.common.arrays import Array, Size
 from shardify.format import Credit
 from shardify.geometry.sightings import MAX_SIGHTINGS, kept_sightings, sightings_table
 from shardify.sources.base import Camera, SceneDetails, reading
-from shardify.sources.captures import Capture, Captures, Found, in_natural_order, smaller_copies
+from shardify.sources.captures import Capture, Captures, Found, smaller_copies
 from shardify.sources.colmap_files import (
     ColmapCamera,
     ColmapImage,
@@ -26,7 +26,7 @@ from shardify.sources.nerfstudio import Nerfstudio
 from shardify.sources.overlaps import neighbours_by_points
 from shardify.sources.photos import Photo, resized_camera
 from shardify.sources.poses import inverted, pose_of_quaternion
-from shardify.sources.tree import Tree, joined
+from shardify.sources.tree import Tree, in_natural_order, joined
 from shardify.sources.wai import Wai
 from shardify.sources.workspace import Workspace
 

@@ -1,9 +1,11 @@
 """A source's files as one tree, in which each zip stands as the folder that it unpacks to."""
 
 import posixpath
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -147,6 +149,12 @@ def joined(folder: str, listed: str) -> str:
     """The path that a file in `folder` means by `listed`, which Windows may have written."""
     path = posixpath.normpath(posixpath.join(folder, listed.replace("\\", "/")))
     return "" if path == "." else path
+
+
+def in_natural_order(name: str) -> tuple[list[str | Decimal], str]:
+    """2 comes before 10; and 0.25 before 0.5, since frames are often named by their time."""
+    pieces = re.split(r"([0-9]+(?:\.[0-9]+)?)", name)
+    return [Decimal(piece) if n % 2 else piece for n, piece in enumerate(pieces)], name
 
 
 def note_missing(workspace: Workspace, what: str, paths: Iterable[str]) -> None:

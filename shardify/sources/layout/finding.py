@@ -14,12 +14,11 @@ from shardify.sources.layout.patterns import (
     compiled,
     filled,
     is_plain,
-    natural_order,
     parts_of,
     placeholders,
 )
 from shardify.sources.layout.vocabulary import Layout
-from shardify.sources.tree import Tree, joined
+from shardify.sources.tree import Tree, in_natural_order, joined
 
 ALL_FRAMES = ""
 """Stands for the frame of a file that is one for the scene."""
@@ -43,7 +42,7 @@ class Found:
 
     @property
     def frames(self) -> list[str]:
-        return sorted(self.pictures, key=natural_order)
+        return sorted(self.pictures, key=in_natural_order)
 
     @property
     def split_id(self) -> str | None:

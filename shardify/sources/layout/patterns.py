@@ -11,7 +11,6 @@ MAX_WILDCARDS = 10
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z]\w*)\}", re.ASCII)
 _TOKEN = re.compile(r"(\{[^{}/]*\}|\*+|[?{}])")
-_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 
 
 def placeholders(pattern: str) -> list[str]:
@@ -70,13 +69,7 @@ def _expression(name: str, seen: set[str]) -> str:
     return "".join(pieces)
 
 
-def natural_order(name: str) -> tuple[list[str | Decimal], str]:
-    """2 comes before 10; and 0.25 before 0.5, since frames are often named by their time."""
-    pieces = _NUMBER.split(name)
-    return [Decimal(piece) if n % 2 else piece for n, piece in enumerate(pieces)], name
-
-
 def number_of(name: str) -> Decimal | None:
     """However it is printed: 007, 7.0 or 7e+00."""
-    is_number = re.fullmatch(_NUMBER.pattern + r"([eE][-+]?[0-9]{1,3})?", name)
+    is_number = re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?", name)
     return Decimal(name) if is_number else None
