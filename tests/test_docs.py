@@ -10,6 +10,7 @@ import pytest
 
 from shardify.demo.release import write_release
 from tests.helpers import DATA, ROOT, run
+from tests.layouts.trees import write_recordings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +27,7 @@ def home(tmp_path_factory):
     (folder / "downloads/InFlux-Real").symlink_to(DATA / "influx-real/release")
     (folder / "downloads/Syn4D").symlink_to(DATA / "syn4d/release")
     (folder / "phone").symlink_to(DATA / "influx-real/release/influx/videos")
+    write_recordings(folder)
     (folder / "configs").symlink_to(ROOT / "configs")
     lines = [
         line for page in PAGES for block in snippets(page, "sh") for line in block.splitlines()

@@ -17,7 +17,7 @@ from tests.layouts.trees import (
     converted,
     depth,
     pose,
-    rotation_vector,
+    tum_row,
     write,
     write_scene,
 )
@@ -36,11 +36,6 @@ def in_centimetres(frame):
     matrix = pose(frame)
     matrix[:3, 3] *= 100
     return matrix
-
-
-def tum_row(frame):
-    angle = np.linalg.norm(vector := rotation_vector(frame))
-    return [*pose(frame)[:3, 3], *(np.sin(angle / 2) * vector / angle), np.cos(angle / 2)]
 
 
 def bgra(frame):

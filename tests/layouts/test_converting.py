@@ -71,6 +71,7 @@ def test_no_convention_has_a_default(key, tmp_path):
         ({"pose": {"numbers": "tx ty tz qx qy qz"}}, "is not understood"),
         ({"pose": {"file": "poses.txt"}}, "`pose.rows` is missing"),
         ({"pose": {"file": "p.txt", "rows": "listed"}}, "there is no list"),
+        ({"intrinsics": {"lens": "radtan"}}, "Choose from pinhole, division"),
         ({"intrinsics": {"lens": "opencv"}}, "has coefficients"),
         ({"intrinsics": {"numbers": "3x3 k1"}}, "is not understood"),
         ({"rgb": "rgb/*.png"}, "`rgb` must have {frame}"),
@@ -112,6 +113,7 @@ FLAT = [pose(frame).ravel() for frame in range(3)]
         ("depth/1.npy", depth(0).T, {}, "no scale of the picture"),
         ("p.txt", FLAT[:2], {"pose": TABLE}, "frames 0 to 1, but there is a frame 2"),
         ("p.txt", [row[:12] for row in FLAT * 4], {"pose": TABLE}, "line 1 has 12 numbers"),
+        ("p.npy", np.zeros((10**9, 0)), {"pose": TABLE | {"file": "p.npy"}}, "the limit is"),
         ("p.txt", "1,0 0,5", {"pose": TABLE}, "has 3 numbers"),
         ("p.txt", FLAT, {"pose": TABLE | {"rows": "single"}}, "3 rows of `4x4`, not one"),
         (

@@ -7,7 +7,7 @@ import numpy as np
 import OpenEXR
 
 import shardify
-from tests.helpers import convert
+from tests.helpers import ROOT, convert
 
 H, W, FRAMES = 12, 16, 3
 K = np.array([[20.0, 0, 8.3], [0, 22, 5.6], [0, 0, 1]])
@@ -26,6 +26,11 @@ def pose(frame):
     matrix = np.eye(4)
     matrix[:3] = np.c_[cv2.Rodrigues(rotation_vector(frame))[0], [0.3 * frame, 0.2, -0.1]]
     return matrix
+
+
+def tum_row(frame):
+    angle = np.linalg.norm(vector := rotation_vector(frame))
+    return [*pose(frame)[:3, 3], *(np.sin(angle / 2) * vector / angle), np.cos(angle / 2)]
 
 
 def depth(frame):
@@ -90,6 +95,18 @@ def write_scene(folder, names=range(FRAMES)):
         write(folder / f"depth/{name}.npy", depth(frame).astype(np.float32))
         write(folder / f"cam/{name}.npz", {"K": K, "pose": pose(frame)})
     return folder
+
+
+def write_recordings(folder):
+    """The tree that docs/layouts.md opens with, and its layout."""
+    scene = folder / "recordings/kitchen"
+    for frame in range(FRAMES):
+        write(scene / f"color/{frame}.jpg", picture(frame))
+        write(scene / f"depth/{frame}.png", (depth(frame) * 1000).round().astype(np.uint16))
+    write(scene / "K.txt", K_INTEGER)
+    write(scene / "poses.txt", [tum_row(frame) for frame in range(FRAMES)])
+    page = (ROOT / "docs/layouts.md").read_text()
+    return write(folder / "recordings.yaml", page.split("```yaml\n")[1].split("```")[0])
 
 
 def write_layout(folder, **changes):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -63,11 +64,8 @@ def check_columns(layout: Layout, section: Numbers, columns: Collection[str]) ->
         )
 
 
+@cache
 def _coefficients(lens: str) -> tuple[str, ...]:
-    if lens != PINHOLE and lens not in LENSES.all():
-        raise ValueError(
-            f"the `lens` {lens!r} is unknown. Choose from {PINHOLE}, {', '.join(LENSES.all())}"
-        )
     return () if lens == PINHOLE else LENSES.find(lens).parameter_names()
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from shardify.lenses import LENSES
 from shardify.sources.layout import cameras
 from shardify.sources.layout.patterns import FRAME, compiled, is_plain, parts_of, placeholders
 from shardify.sources.layout.tables import SKIPPED, columns_of
@@ -26,6 +27,10 @@ def faults_of(layout: Layout) -> Iterator[str]:
             yield "`depth.file` has no {frame}. Put it where the frame's name is."
         if key in ("names", "neighbours") and FRAME in placeholders(pattern):
             yield f"`{key}.file` has {{frame}}, but it is one file for the scene. Correct it."
+    lenses = [PINHOLE, *LENSES.all()]
+    if layout.intrinsics and (lens := layout.intrinsics.lens) not in lenses:
+        yield f"`intrinsics.lens` cannot be {lens!r}. Choose from {', '.join(lenses)}."
+        return
     for key, section in layout.numbers.items():
         yield from _of_numbers(layout, key, section, named)
     yield from _of_needs(layout)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 
 from shardify.codecs.npy import decode_array
 from shardify.codecs.npz import LazyRecord
+from shardify.common.limits import MAX_FRAMES
 
 KEYS_SHOWN = 12
+MAX_NUMBERS = 16 * MAX_FRAMES
 PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 
 
@@ -47,14 +50,13 @@ def parse(path: str, data: bytes) -> Any:
 
 def words_of(line: str) -> list[str]:
     """One separator to a line, so that a decimal comma is refused, and never splits a number."""
+    line = line.rstrip(",; \t")
     if not (separator := next((mark for mark in ";," if mark in line), None)):
         return [word.strip('"') for word in line.split()]
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(error) from None
-    while cells and not cells[-1].strip():
-        cells.pop()
     return [cell.strip() for cell in cells]
 
 
@@ -68,7 +70,7 @@ def pick(document: Any, key: str) -> Any:
         return document[key]
     step, _, rest = key.partition("/")
     is_list = isinstance(document, list) or (isinstance(document, np.ndarray) and document.ndim)
-    if is_list and step == "*":
+    if isinstance(document, list) and step == "*":
         return [pick(item, rest) for item in document]
     if is_list and step.isdecimal() and int(step) < len(document):
         return pick(document[int(step)], rest)
@@ -78,12 +80,21 @@ def pick(document: Any, key: str) -> Any:
     raise AbsentKeyError(f"it has no key {step!r}, {held}")
 
 
+def as_lists(value: Any) -> Any:
+    """An array as Python's own values. A key may lead to a whole video by mistake."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if math.prod(max(1, length) for length in value.shape) > MAX_NUMBERS:
+        raise ValueError(f"it has the shape {value.shape}; the limit is {MAX_NUMBERS:,} numbers")
+    return value.tolist()
+
+
 def names_in(document: Any, key: str) -> list[str]:
     """A list of names: one to a line, or an array."""
     listed = pick(document, key)
     if isinstance(listed, Text):
         return [line for _, line in listed.lines]
-    names = listed.tolist() if isinstance(listed, np.ndarray) else listed
+    names = as_lists(listed)
     if not isinstance(names, list) or not all(isinstance(n, str | bytes | int) for n in names):
         raise ValueError("it is not a list of names")
     return [name.decode() if isinstance(name, bytes) else str(name) for name in names]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardify.sources.layout.documents import Text, pick, words_of
+from shardify.sources.layout.documents import Text, as_lists, pick, words_of
 from shardify.sources.layout.patterns import FRAME, filled, number_of
 from shardify.sources.layout.vocabulary import Numbers
 
@@ -95,9 +95,9 @@ def _number(cell: Any, where: str) -> float:
 
 def _array_records(parts: Sequence[Any], *, is_one: bool) -> list[tuple[str, list[Any]]]:
     """The numbers of several keys follow each other."""
+    lists = [as_lists(part) for part in parts]
     if is_one:
-        return [("", _flat(list(parts)))]
-    lists = [part.tolist() if isinstance(part, np.ndarray) else part for part in parts]
+        return [("", _flat(lists))]
     if not all(isinstance(part, list) and len(part) == len(lists[0]) for part in lists):
         raise ValueError("it does not hold a row for each frame under every key")
     return [(f"row {n}", _flat(list(row))) for n, row in enumerate(zip(*lists, strict=True))]
@@ -107,9 +107,7 @@ def _flat(nested: list[Any]) -> list[Any]:
     flat, pending = [], nested[::-1]
     while pending:
         item = pending.pop()
-        if isinstance(item, np.ndarray | np.generic):
-            flat += item.ravel().tolist()
-        elif isinstance(item, list):
+        if isinstance(item, list):
             pending += item[::-1]
         else:
             flat.append(item)
