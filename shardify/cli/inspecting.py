@@ -2,15 +2,18 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from shardify.common.errors import DamagedDataError
+from shardify.common.errors import DamagedDataError, SettingError
 from shardify.common.settings import format_size
 from shardify.format import Dataset
 from shardify.format.fields import field_of
+from shardify.geometry.checking import SCENES, check_geometry
+from shardify.geometry.report import per_cent
 from shardify.manage.describe import describe, with_column_bytes
 from shardify.manage.verify import verify as verify_dataset
 
@@ -72,9 +75,40 @@ def _field_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 def verify(
     dest: Dest,
     deep: Annotated[bool, Option("--deep", help="Also decode every member.")] = False,
+    geometry: Annotated[
+        bool, Option("--geometry", help="Instead, check that depth, poses and lenses agree.")
+    ] = False,
+    sample: Annotated[
+        int | None, Option(min=1, metavar="N", help=f"Scenes for --geometry.  [default: {SCENES}]")
+    ] = None,
     workers: Workers = None,
 ) -> None:
-    """Check sizes, checksums, and that indexes and shards agree."""
+    """Check sizes, checksums, and that indexes and shards agree; or check the geometry."""
+    if sample and not geometry:
+        raise SettingError("--sample is for --geometry. Add that, or drop it.")
+    if deep or not geometry:
+        _verify_files(dest, deep, workers)
+    if geometry:
+        _verify_geometry(dest, sample or SCENES, workers)
+
+
+def _verify_geometry(dest: str, sample: int, workers: int | None) -> None:
+    report = check_geometry(Dataset(dest), sample, workers)
+    print(f"Geometry of {dest}: {report.headline()}.")
+    if errors := report.errors():
+        rows = [("Median error", "Scenes", "Pixels", "Of depth")]
+        for kind, (scenes, pixels, share) in errors.items():
+            of_depth = "" if math.isnan(share) else per_cent(share)
+            rows.append((kind, f"{scenes:,}", f"{pixels:,.3f}", of_depth))
+        print()
+        print_table(rows)
+    for paragraph in report.details():
+        print(f"\n{paragraph}")
+    if report.status == "wrong":
+        sys.exit(1)
+
+
+def _verify_files(dest: str, deep: bool, workers: int | None) -> None:
     if faults := verify_dataset(dest, deep=deep, workers=workers):
         lines = "".join(f"\n  {fault}" for fault in faults.values())
         raise DamagedDataError(

@@ -22,11 +22,13 @@ from shardify.common.limits import MAX_MEMBER_BYTES, check_frame_size
 from shardify.convert import version1
 from shardify.convert.cameras import camera_values, lens_model
 from shardify.convert.declare import columns_of, declare_columns
+from shardify.convert.geometry import depth_frame
 from shardify.convert.jpegs import as_jpeg, picture_column
 from shardify.format import Column
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
 from shardify.format.index import checksum
 from shardify.format.manifest import FORMAT_VERSION, Encoding
+from shardify.geometry.carrying import DepthFrame
 from shardify.kinds import MapKind
 from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
@@ -63,6 +65,8 @@ class Sample:
     original_size: Size
     field_sizes: dict[str, Size]
     """Of all its maps."""
+    depth_frame: DepthFrame | None = None
+    """For `--covisibility`."""
 
 
 def reduced_size(size: Size, max_side: int | None) -> Size:
@@ -134,7 +138,10 @@ class Encoder:
             else:
                 cells[name] = self._cell(name, array)
         released = original if frame.original_size is None else _original_size(frame)
-        return Sample(cells, camera, frame.camera.lens, size, released, field_sizes)
+        lens, seen = frame.camera.lens, None
+        if self.encoding.covisibility:
+            seen = depth_frame(self.columns.values(), arrays, camera, lens, size)
+        return Sample(cells, camera, lens, size, released, field_sizes, seen)
 
     def _shrunk(self, kind: MapKind, array: Array, size: Size) -> Array:
         return version1.shrunk(kind, array, size) if self._is_version1 else kind.shrunk(array, size)

@@ -10,6 +10,7 @@ from shardify.convert.arguments import check_place, checked_source
 from shardify.convert.estimate import Estimate, guess, measure, suggest_smaller
 from shardify.convert.extend import check_extendable, new_scenes
 from shardify.convert.finish import bad_scenes, write_manifest
+from shardify.convert.geometry import report_geometry
 from shardify.convert.job import Job
 from shardify.convert.ledger import DestinationError
 from shardify.convert.listing import chosen_scenes
@@ -87,6 +88,8 @@ def convert(
         store.flush()
     if outcome.manifest and outcome.status == "converted":
         report_empty(splits, outcome.manifest.splits, settings)
+    if progress and outcome.status in ("converted", "extended"):
+        report_geometry(store, manifest, settings.threads)
     return outcome
 
 

@@ -13,6 +13,7 @@ from shardify.common.arrays import Array
 from shardify.common.limits import MAX_FRAMES
 from shardify.convert.details import check_details, copied_details
 from shardify.convert.encode import Encoder, Sample
+from shardify.convert.geometry import neighbours_from_depth
 from shardify.convert.runs import with_runs_encoded
 from shardify.convert.sizes import SizeTally
 from shardify.convert.snapshot import snapshot
@@ -21,6 +22,7 @@ from shardify.format.fields import TRACK_COLUMNS, field_of, sample_key
 from shardify.format.index import SceneSizes
 from shardify.format.manifest import SceneInfo
 from shardify.format.notes import SceneNotes
+from shardify.geometry.carrying import DepthFrame
 from shardify.sources import BadSceneError, Scene
 from shardify.sources.base import LazyFrame, SceneDetails, reading
 from shardify.sources.blame import blame
@@ -31,7 +33,7 @@ Take = Callable[[str, Sample], object]
 _NO_DETAILS = SceneDetails()
 
 
-@dataclass(frozen=True)
+@dataclass
 class ConvertedScene:
     info: SceneInfo
     columns: dict[str, Column]
@@ -56,7 +58,12 @@ class SceneReader:
                 with reading(f"frame {tally.frames}"):
                     tally.add(sample)
                 take(key, sample)
-        return tally.summary(scene, self._encoder, self._fields)
+        converted = tally.summary(scene, self._encoder, self._fields)
+        if self._encoder.encoding.covisibility and converted.neighbours is None:
+            info = converted.info
+            converted.neighbours = neighbours_from_depth(info, tally.depth_frames, self._workspace)
+            converted.info = replace(info, covisibility=converted.neighbours is not None)
+        return converted
 
     def _samples(self, scene: Scene, tally: "_Tally") -> Generator[Sample, None, None]:
         pending: deque[Future[Sample]] = deque()
@@ -96,6 +103,7 @@ class _Tally:
     def __init__(self) -> None:
         self.frames = 0
         self.details = _NO_DETAILS
+        self.depth_frames: list[DepthFrame | None] = []
         self._columns: dict[str, Column] = {}
         self._frames_with: Counter[str] = Counter()
         self._sizes = SizeTally()
@@ -112,6 +120,7 @@ class _Tally:
         for name, cell in sample.cells.items():
             self._columns[name] = self._columns.get(name, cell.column).joined(cell.column)
         self._frames_with.update(sample.cells.keys())
+        self.depth_frames.append(sample.depth_frame)
         self.frames += 1
 
     def summary(self, scene: Scene, encoder: Encoder, wanted: Collection[str]) -> ConvertedScene:
@@ -145,6 +154,7 @@ class _Tally:
             synthetic=bool(source.synthetic if details.synthetic is None else details.synthetic),
             ordered=ordered,
             covisibility=details.neighbours is not None,
+            sightings=details.sightings is not None,
             smallest_size=smallest,
         )
         neighbours = None if details.neighbours is None else np.asarray(details.neighbours)

@@ -61,6 +61,8 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     ordered: bool = True
     covisibility: bool = False
     """Whether the index holds its frames' neighbours."""
+    sightings: bool = False
+    """Whether it holds a sample of a reconstruction's points."""
     smallest_size: tuple[int, int] | None = None
     """Only if its frames differ in any of their sizes. The index then holds each frame's."""
 

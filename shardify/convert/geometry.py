@@ -1,0 +1,69 @@
+"""What a conversion does with depth and poses: neighbours for each scene, and a quick check."""
+
+import logging
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
+
+from shardify.common.arrays import Array, Size
+from shardify.convert.cameras import lens_model, padded
+from shardify.format import Column, Dataset, Manifest
+from shardify.format.manifest import SceneInfo
+from shardify.geometry.carrying import DepthFrame, Viewpoint
+from shardify.geometry.checking import check_quickly
+from shardify.geometry.covisibility import GRID_SIDE, find_neighbours
+from shardify.geometry.depth_grid import DepthGrid, depth_column
+from shardify.kinds.depth import Depth
+from shardify.sources.workspace import Workspace
+from shardify.storage import Store
+
+log = logging.getLogger("shardify")
+
+
+def depth_frame(
+    columns: Iterable[Column],
+    maps: Mapping[str, Array],
+    camera: dict[str, Array],
+    lens: str,
+    size: Size,
+) -> DepthFrame | None:
+    """What `--covisibility` keeps of a frame until its scene ends. `camera` is for that `size`."""
+    K, parameters, pose = (padded(camera, n) for n in ("K", "distortion", "world_from_camera"))
+    viewpoint = Viewpoint.of(K, lens_model(lens), parameters, pose)
+    column = depth_column(column for column in columns if column.name in maps)
+    if not (viewpoint and column):
+        return None
+    grid = DepthGrid.of(maps[column.name], cast(Depth, column.make_kind()), size, GRID_SIDE)
+    return DepthFrame(viewpoint, grid) if grid.inverse.any() else None
+
+
+def neighbours_from_depth(
+    scene: SceneInfo, frames: Sequence[DepthFrame | None], workspace: Workspace
+) -> Array | None:
+    if not any(frames):
+        lack = "no frame has depth (among --fields), intrinsics and a pose"
+        workspace.note_gap(f"Scenes without covisibility, since {lack}", scene.name)
+        return None
+    table = find_neighbours(frames, metric=scene.metric, pause=workspace.check_stop)
+    if len(frames) > 1 and (table < 0).all():
+        advice = "`shardify verify --geometry` may tell why"
+        workspace.note_gap(
+            f"Scenes in which no two frames see the same things ({advice})", scene.name
+        )
+    return table
+
+
+def report_geometry(store: Store, before: Manifest | None, threads: int) -> None:
+    """One line on the scenes that are new, if they have depth or points, and poses."""
+    try:
+        dataset = Dataset(store)
+        old = {group.name for group in before.groups} if before else set()
+        new = [scene for scene in dataset.scenes if scene.group.name not in old]
+        report = check_quickly(dataset, new, threads)
+    except Exception as error:  # the dataset is complete, whatever happens here
+        log.warning("Geometry: not checked (%s).", error)
+        return
+    if any(scene.verdicts for scene in report.scenes):
+        is_fine = report.status == "sound" and not any(scene.shift for scene in report.scenes)
+        more = "" if is_fine else " See `shardify verify --geometry`."
+        print(f"Geometry: {report.headline()}.{more}", file=sys.stderr)

@@ -1,0 +1,209 @@
+"""What labels can be tested against: other frames' depth, a reconstruction's points, and meshes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from shardify.common.arrays import Floats
+from shardify.geometry.carrying import Viewpoint
+from shardify.geometry.depth_grid import DepthGrid
+from shardify.geometry.readings import AS_STORED, Reading
+
+POINTS_A_FRAME = 256
+SEARCH_STRIDE = 4
+"""A search among many factors uses only every so many of the points."""
+STILL = 1e-3
+"""A camera that turns by less, in radians, does not turn."""
+LOOSE_ANGLE, LOOSE_PIXELS = 0.005, 3
+"""No reconstruction that converged misses its points by more than both."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredCamera:
+    viewpoint: Viewpoint
+    pixel: tuple[float, float] = (1, 1)
+    """The width and height of one of the source's pixels, in those of the stored picture."""
+
+    def under(self, reading: Reading, factors: Floats | None = None) -> Viewpoint:
+        return reading.applied(self.viewpoint, self.pixel, factors)
+
+
+class Evidence(ABC):
+    name: ClassVar[str]
+    has_depth: ClassVar[bool] = True
+    may_move: ClassVar[bool] = False
+    """Whether things that move would explain any error."""
+    tolerance = 0.05
+    """A greater median miss is no agreement."""
+    too_little: ClassVar[str] = "there are too few points"
+
+    @abstractmethod
+    def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
+        """(G, P): by how much each point of each group misses, as a share of its distance.
+
+        Above 0, it may just be hidden. NaN says nothing. `factors` add a first axis.
+        """
+
+    @abstractmethod
+    def pixels(self) -> Floats:
+        """(G, P): the misses as stored, in pixels."""
+
+    def neutral_factor(self, reading: Reading) -> float:
+        """The depth factor around which to search."""
+        return 1.0
+
+    def obstacle(self) -> str | None:
+        """Why it can show nothing."""
+        return None
+
+
+class _Pixels:
+    """Some of a frame's, with their depth. Their rays are kept, since a lens is slow to invert."""
+
+    def __init__(self, camera: StoredCamera, x: Floats, y: Floats, depth: Floats) -> None:
+        self.camera, self.x, self.y, self.depth = camera, x, y, depth
+        self._rays: dict[tuple[float, float], Floats] = {}
+
+    def lifted(self, reading: Reading, factors: Floats | None = None) -> tuple[Viewpoint, Floats]:
+        viewpoint = self.camera.under(reading, factors)
+        if reading.shift not in self._rays:
+            self._rays[reading.shift] = viewpoint.rays(self.x, self.y)
+        used = _used(factors)
+        return viewpoint, viewpoint.lift(self._rays[reading.shift][used], self.depth[used])
+
+
+def _used(factors: Floats | None) -> slice:
+    return slice(None, None, 1 if factors is None else SEARCH_STRIDE)
+
+
+class BetweenFrames(Evidence):
+    """Each frame's depth, carried into every other."""
+
+    name = "between frames"
+    may_move = True
+    too_little = "no two of the sampled frames overlap"
+
+    def __init__(self, frames: Sequence[tuple[StoredCamera, DepthGrid]]) -> None:
+        self._grids = [grid for _, grid in frames]
+        self._frames = [_Pixels(camera, *grid.sample(POINTS_A_FRAME)) for camera, grid in frames]
+        self._are_two = ~np.eye(len(frames), dtype=bool)
+        self._usual_depth = float(np.nanmedian([frame.depth for frame in self._frames]))
+
+    def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
+        return np.log(self._carried(reading, factors)[2][..., self._are_two, :])
+
+    def pixels(self) -> Floats:
+        """There and back again: the surface that a point lands on, as its own frame sees it."""
+        viewpoints, points, ratios = self._carried(AS_STORED, None)
+        centres = np.array([viewpoint.pose[:3, 3] for viewpoint in viewpoints])[:, None, None]
+        landed = centres + (points - centres) / ratios[..., None]
+        distances = np.empty_like(ratios)
+        for n, (viewpoint, frame) in enumerate(zip(viewpoints, self._frames, strict=True)):
+            x, y, _ = viewpoint.see(landed[:, n])
+            distances[:, n] = np.hypot(x - frame.x, y - frame.y)
+        return distances[self._are_two]
+
+    def neutral_factor(self, reading: Reading) -> float:
+        return self._baseline(reading) / self._usual_depth or 1.0
+
+    def obstacle(self) -> str | None:
+        poses = np.array([frame.camera.viewpoint.pose for frame in self._frames])
+        # Not against the depth, whose unit may be the very mistake.
+        moves = np.ptp(poses[:, :3, 3], axis=0).max() > 1e-6 * np.abs(poses[:, :3, 3]).max()
+        turns = np.ptp(poses[:, :3, :3], axis=0).max() > STILL
+        return None if moves or turns else "the camera stands still"
+
+    def _baseline(self, reading: Reading) -> float:
+        centres = [frame.camera.under(reading).pose[:3, 3] for frame in self._frames]
+        return float(np.linalg.norm(np.ptp(centres, axis=0)))
+
+    def _carried(
+        self, reading: Reading, factors: Floats | None
+    ) -> tuple[Sequence[Viewpoint], Floats, Floats]:
+        """The ratios of carried to found depth are (..., to, from, P)."""
+        viewpoints, own = zip(*(f.lifted(reading, factors) for f in self._frames), strict=True)
+        points = np.concatenate(own, axis=-2)
+        ratios = np.stack(
+            [
+                np.divide(*viewpoint.carry_in(points, grid))
+                for viewpoint, grid in zip(viewpoints, self._grids, strict=True)
+            ],
+            axis=-2,
+        )
+        return viewpoints, np.array(own), ratios.reshape(*ratios.shape[:-1], len(own), -1)
+
+
+class BetweenViews(BetweenFrames):
+    """Frames of one moment."""
+
+    name = "between views"
+    may_move = False
+    too_little = "the views do not overlap"
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() and "the views have one pose"
+
+
+class AgainstPoints(Evidence):
+    """A reconstruction's points, projected into the frames that saw them."""
+
+    name = "against points"
+    has_depth = False
+
+    def __init__(self, frames: Sequence[tuple[StoredCamera, Floats, Floats]]) -> None:
+        """Each with (N, 2) pixels and (N, 3) points."""
+        self._frames = frames
+        self._focal = np.concatenate(
+            [np.full(len(pixels), camera.viewpoint.projection.fx) for camera, pixels, _ in frames]
+        )
+        self.tolerance = max(LOOSE_ANGLE, LOOSE_PIXELS / float(np.median(self._focal)))
+
+    def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
+        """None is hidden, and one that the lens does not see is far off."""
+        return np.asarray(-np.fmin(self._distances(reading) / self._focal, 1))
+
+    def pixels(self) -> Floats:
+        return self._distances(AS_STORED)
+
+    def _distances(self, reading: Reading) -> Floats:
+        distances = []
+        for camera, pixels, points in self._frames:
+            x, y, _ = camera.under(reading).see(points)
+            distances.append(np.hypot(x - pixels[:, 0], y - pixels[:, 1]))
+        return np.array([np.concatenate(distances)])
+
+
+class AgainstMeshes(Evidence):
+    """The depth of bound pixels, against the planes of their triangles."""
+
+    name = "against meshes"
+
+    def __init__(self, frames: Sequence[tuple[StoredCamera, Floats, Floats]]) -> None:
+        """Each with (3, N) x, y and depth, and (N, 3, 3) corners in the world."""
+        self._frames = [_Pixels(camera, *pixels) for camera, pixels, _ in frames]
+        self._corners = [corners[:, 0] for _, _, corners in frames]
+        normals = [np.cross(c[:, 1] - c[:, 0], c[:, 2] - c[:, 0]) for _, _, c in frames]
+        with np.errstate(invalid="ignore"):  # a triangle without area says nothing
+            self._normals = [own / np.linalg.norm(own, axis=1, keepdims=True) for own in normals]
+
+    def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
+        used, misses = _used(factors), []
+        for frame, corner, normal in zip(self._frames, self._corners, self._normals, strict=True):
+            viewpoint, points = frame.lifted(reading, factors)
+            height = ((points - corner[used]) * normal[used]).sum(axis=-1)
+            misses.append(-np.abs(height) / (frame.depth[used] * viewpoint.depth_factor))
+        return np.concatenate(misses, axis=-1)[..., None, :]
+
+    def pixels(self) -> Floats:
+        focal = [np.full(len(f.x), f.camera.viewpoint.projection.fx) for f in self._frames]
+        return np.asarray(-self.misses(AS_STORED) * np.concatenate(focal))
+
+    def neutral_factor(self, reading: Reading) -> float:
+        frame = self._frames[0]
+        distances = np.linalg.norm(
+            self._corners[0] - frame.camera.under(reading).pose[:3, 3], axis=1
+        )
+        return float(np.median(distances / frame.depth))

@@ -1,0 +1,164 @@
+"""Reading the evidence about a scene from a dataset: a few depth maps, and no picture."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from shardify.common.arrays import Array, Floats, Ints, Size
+from shardify.format import Column, Dataset
+from shardify.format.cameras import read_cameras
+from shardify.format.dataset import StoredScene, naming_sample
+from shardify.format.decoder import Decoder
+from shardify.format.mesh import decode_head, decode_vertices, head_span
+from shardify.geometry.carrying import Viewpoint
+from shardify.geometry.depth_grid import DepthGrid, depth_column
+from shardify.geometry.evidence import (
+    POINTS_A_FRAME,
+    AgainstMeshes,
+    AgainstPoints,
+    BetweenFrames,
+    BetweenViews,
+    Evidence,
+    StoredCamera,
+)
+from shardify.geometry.sampling import chosen_frames, nearest_first
+from shardify.geometry.sightings import FRAME, PLACE, POINT
+from shardify.kinds.depth import Depth
+from shardify.lenses import lens_models
+
+GRID_SIDE = 160
+VIEWS = 4
+MESHES_A_FRAME = 3
+BEYOND_ANY_LIMIT = 1e8
+"""Metres. In a wrong unit, nearly all depth may lie beyond the limit that its source declares."""
+
+
+def depth_of(scene: StoredScene) -> Column | None:
+    return depth_column(c for c in scene.group.columns if c.name in scene.info.fields)
+
+
+class SceneEvidence:
+    def __init__(self, dataset: Dataset, scene: StoredScene) -> None:
+        self._dataset, self.scene = dataset, scene
+        self._index = dataset.index(scene.group)
+        self._rows: Ints = scene.first_row + np.arange(scene.info.frames)
+        self._cameras = read_cameras([(self._index, self._rows)])
+        self.poses: Floats = self._cameras["world_from_camera"]
+        self._depth = depth_of(scene)
+        self._has_camera = np.isfinite(self.poses[:, 0, 0] + self._cameras["K"][:, 0, 0])
+        self._has_camera &= np.isfinite(self._cameras["lens_parameters"]).all(axis=1)
+        has_depth = self._index.has(self._depth.name, self._rows) if self._depth else False
+        self.usable = self._has_camera & has_depth
+        """The frames that have both depth and a camera."""
+
+    def lack(self) -> str:
+        """Why there is no evidence."""
+        if not np.isfinite(self.poses).any():
+            return "there are no poses"
+        if not self._has_camera.any():
+            return "the intrinsics are unknown"
+        return "fewer than two frames have depth" if self._depth else "there is no depth"
+
+    def between_frames(self, count: int) -> Evidence | None:
+        usable = np.flatnonzero(self.usable)
+        chosen = chosen_frames(self.poses[usable], count, ordered=self.scene.info.ordered)
+        return _between(BetweenFrames, [(self, frame) for frame in usable[chosen].tolist()])
+
+    def against_points(self) -> Evidence | None:
+        table = self._index.sightings.get(self.scene.info.name, np.zeros((0, 1)))
+        frames = []
+        for frame in np.unique(table[:, FRAME]).astype(np.int64).tolist():
+            if self._has_camera[frame]:
+                own = table[table[:, FRAME] == frame]
+                pixels = own[:, PLACE] * self._sizes(frame)[0][::-1]
+                frames.append((self.camera(frame), pixels, own[:, POINT]))
+        return AgainstPoints(frames) if frames else None
+
+    def against_meshes(self) -> Evidence | None:
+        bits = int(self.scene.info.bound_frames or "0", 16)
+        if "tracks" not in self.scene.info.fields:
+            return None
+        bound = [frame for frame in np.flatnonzero(self.usable).tolist() if bits >> frame & 1]
+        chosen = sorted({*bound[:1], *bound[-1:]})
+        frames = [found for frame in chosen if (found := self._bound_pixels(frame))]
+        return AgainstMeshes(frames) if frames else None
+
+    def camera(self, frame: int) -> StoredCamera:
+        K, model, parameters = (
+            self._cameras[key][frame] for key in ("K", "lens_model", "lens_parameters")
+        )
+        viewpoint = Viewpoint.of(K, lens_models()[model], parameters, self.poses[frame])
+        size, original = self._sizes(frame)
+        return StoredCamera(
+            cast(Viewpoint, viewpoint), (size[1] / original[1], size[0] / original[0])
+        )
+
+    def depth_grid(self, frame: int, side: int = GRID_SIDE) -> DepthGrid:
+        assert self._depth
+        stored, kind = self._read(frame, self._depth.name), cast(Depth, self._depth.make_kind())
+        size = self._sizes(frame)[0]
+        grid = DepthGrid.of(stored, kind, size, side)
+        if np.count_nonzero(grid.inverse) < grid.inverse.size / 10:
+            # The greatest value is likely to stand for the sky.
+            rest = np.where(stored < np.nanmax(stored, initial=0), stored, 0)
+            return DepthGrid.of(rest, Depth(kind.units_per_metre, BEYOND_ANY_LIMIT), size, side)
+        return grid
+
+    def _sizes(self, frame: int) -> tuple[Size, Size]:
+        (sizes,) = self._dataset.sizes(self.scene, [frame])
+        return sizes.picture, sizes.original
+
+    def _read(self, frame: int, column: str) -> Array:
+        with naming_sample(self.scene.key(frame)):
+            place = self._dataset.locate(self.scene, frame, column)
+            assert place
+            (data,) = self._dataset.read([place.span])
+            return Decoder(self.scene.column(column)).as_stored(data, [place.position])[0]
+
+    def _bound_pixels(self, frame: int) -> tuple[StoredCamera, Floats, Floats] | None:
+        """Those of the objects that fill most of the picture, each with its triangle's corners."""
+        height, width = self._sizes(frame)[0]
+        owners, pixels, faces = self._read(frame, "binding").astype(np.int64)
+        placements = self._read(frame, "placement")
+        objects = self._index.notes[self.scene.info.name].objects
+        meshes = {n: self._dataset.meshes[own.mesh] for n, own in enumerate(objects) if own.mesh}
+        sound = (pixels >= 0) & (pixels < height * width) & (faces >= 0)
+        bound = {
+            n: np.flatnonzero(sound & (owners == n) & (faces < m.faces)) for n, m in meshes.items()
+        }
+        chosen, corners = [], []
+        for n in sorted(bound, key=lambda n: -len(bound[n]))[:MESHES_A_FRAME]:
+            if len(own := bound[n][:: 1 + len(bound[n]) // POINTS_A_FRAME]):
+                mesh, affine = meshes[n], placements[n, 1:].reshape(3, 4)
+                triangles, spans = decode_head(mesh, self._dataset.read([head_span(mesh)])[0])
+                (data,) = self._dataset.read([spans[int(placements[n, 0])]])
+                local = decode_vertices(mesh, data)[triangles[faces[own]]]
+                chosen.append(pixels[own])
+                corners.append(local @ affine[:, :3].T + affine[:, 3])
+        if not chosen:
+            return None
+        y, x = np.add(np.divmod(np.concatenate(chosen), width), 0.5)
+        depth = self.depth_grid(frame, max(height, width)).at(x, y)
+        if not (known := np.isfinite(depth)).any():
+            return None
+        return self.camera(frame), np.array([x, y, depth])[:, known], np.concatenate(corners)[known]
+
+
+def between_views(views: Sequence[SceneEvidence]) -> Evidence | None:
+    """The first view and those nearest to it, at one time, when nothing has moved."""
+    frames = min(len(view.usable) for view in views)
+    shared = np.flatnonzero(np.all([view.usable[:frames] for view in views], axis=0))
+    if len(views) < 2 or not len(shared):
+        return None
+    frame = int(shared[len(shared) // 2])
+    nearest = nearest_first(np.array([view.poses[frame] for view in views]), 0)
+    return _between(BetweenViews, [(views[n], frame) for n in nearest[:VIEWS].tolist()])
+
+
+def _between(
+    kind: type[BetweenFrames], frames: Sequence[tuple[SceneEvidence, int]]
+) -> Evidence | None:
+    read = [(scene.camera(frame), scene.depth_grid(frame).foreground()) for scene, frame in frames]
+    read = [(camera, grid) for camera, grid in read if grid.inverse.any()]
+    return kind(read) if len(read) > 1 else None

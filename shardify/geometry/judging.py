@@ -1,0 +1,153 @@
+"""From evidence to a verdict: which reading of the labels, if any, the data bears out."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from shardify.geometry.evidence import Evidence
+from shardify.geometry.readings import AS_STORED, Reading, factors_near
+from shardify.geometry.votes import (
+    EXACT,
+    FEWEST_POINTS,
+    MANY_POINTS,
+    Margin,
+    beats,
+    fitness,
+    in_sight,
+    median_size,
+    noise_of,
+)
+
+Status = Literal["wrong", "doubtful", "sound", "unchecked"]
+
+_TO_CONFIRM = Margin(noises=2, least=3e-4, odds=2)
+_TO_SUSPECT = Margin(noises=3, least=2e-3, odds=4)
+_TO_CONVICT = Margin(noises=3, least=4e-3, odds=10, gain=0.7)
+_UNANIMOUS = replace(_TO_CONVICT, odds=12, gain=0.15)
+"""Where much agrees either way, as level ground does."""
+_FOR_HALF_PIXEL = Margin(noises=0.5, least=1e-6, odds=3)
+_SEARCH = ((2**10, 21), (2, 9), (2**0.25, 9), (2**0.0625, 9))
+"""Each round tries so many depth factors, up to so many times the best one so far."""
+_VAST = 20
+"""Nothing that moves passes for a depth factor beyond this."""
+_FEW_PAIRS, _CURE = 6, 10
+"""Where chance has an easy game, a reading must make the error so many times smaller."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    reason: str = ""
+    """Why it is unchecked."""
+    fits: tuple[Reading, ...] = ()
+    """Those that are better than the stored one, and as good as each other; the simplest first."""
+    share: float = math.nan
+    pixels: float = math.nan
+    """The median errors as stored."""
+    mended_share: float = math.nan
+    shift: float | None = None
+    """What cx and cy lack: 0, 0.5 or -0.5. None if the data cannot show it."""
+
+
+def judge(evidence: Evidence) -> Verdict:
+    if obstacle := evidence.obstacle():
+        return Verdict("unchecked", obstacle)
+    with np.errstate(all="ignore"):
+        return _Judge(evidence).verdict()
+
+
+class _Judge:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._misses = cache(evidence.misses)
+        self._seen = in_sight(self._misses(AS_STORED))
+
+    def verdict(self) -> Verdict:
+        evidence, seen = self._evidence, self._seen
+        pixels = median_size(evidence.pixels()[seen])
+        found = Verdict("unchecked", share=self._error(AS_STORED), pixels=pixels)
+        rivals = AS_STORED.rivals(has_depth=evidence.has_depth)
+        doubts = [name for name, other in rivals if not self._beats(AS_STORED, other, _TO_CONFIRM)]
+        if (doubts or not found.share < EXACT) and (fits := self._best_suspects()):
+            status: Status = "wrong" if self._convicts(fits[0]) else "doubtful"
+            return replace(found, status=status, fits=fits, mended_share=self._error(fits[0]))
+        if seen.sum() < FEWEST_POINTS:
+            return Verdict("unchecked", evidence.too_little)
+        if found.share > evidence.tolerance:
+            is_clear = noise_of(self._misses(AS_STORED)) > 2 * evidence.tolerance
+            is_wrong = is_clear and seen.sum() >= MANY_POINTS and not evidence.may_move
+            return replace(found, status="wrong" if is_wrong else "doubtful")
+        found = replace(found, shift=self._shift())
+        if doubts:
+            names = " or ".join(dict.fromkeys(doubts))
+            return replace(found, reason=f"the scene and the motion would not show {names}")
+        return replace(found, status="sound")
+
+    def _best_suspects(self) -> tuple[Reading, ...]:
+        fits = [reading for reading in self._candidates() if self._suspects(reading)]
+        best = [a for a in fits if not any(self._beats(b, a, _TO_CONFIRM) for b in fits)] or fits
+        best.sort(key=lambda own: (own.oddness, -fitness(self._misses(own))))
+        return tuple(own for own in best if own.oddness == best[0].oddness)
+
+    def _candidates(self) -> list[Reading]:
+        has_depth, either = self._evidence.has_depth, (False, True)
+        readings = [Reading(*flags) for flags in product(either, either, either[: 1 + has_depth])]
+        for reading in readings[:] if has_depth else ():
+            factors = factors_near(self._best_factor(reading))
+            readings += [replace(reading, factor=factor) for factor in factors]
+        return [reading for reading in dict.fromkeys(readings) if reading != AS_STORED]
+
+    def _best_factor(self, reading: Reading) -> float:
+        factor = self._evidence.neutral_factor(reading)
+        for reach, count in _SEARCH:
+            factors = factor * np.geomspace(1 / reach, reach, count)
+            factor = float(factors[fitness(self._evidence.misses(reading, factors)).argmax()])
+        return factor if 0 < factor < math.inf else 1.0
+
+    def _suspects(self, reading: Reading) -> bool:
+        is_fitter = fitness(self._misses(reading)) > fitness(self._misses(AS_STORED))
+        if not (is_fitter and self._beats(reading, AS_STORED, _TO_SUSPECT)):
+            return False
+        if reading.is_contrived and not self._beats(reading, AS_STORED, _TO_CONVICT):
+            return False
+        if reading.factor == 1 and self._seen.sum() >= FEWEST_POINTS:
+            return True
+        # Frames that look alike agree if they are taken not to move, so the unit must be pinned.
+        others = reading.other_units() if self._evidence.has_depth else ()
+        return all(self._beats(reading, other, _TO_SUSPECT) for other in others)
+
+    def _convicts(self, reading: Reading) -> bool:
+        """Moving things and shaky poses can pass for a motion that is reversed or scaled."""
+        keeps_motion = replace(reading, along_rays=False) == AS_STORED
+        if keeps_motion or not (reading.is_contrived or 1 / _VAST < reading.factor < _VAST):
+            return True
+        is_clear = self._beats(reading, AS_STORED, _TO_CONVICT)
+        if self._evidence.may_move and (reading.factor != 1 or len(self._seen) <= _FEW_PAIRS):
+            is_cure = not self._error(AS_STORED) < _CURE * self._error(reading)
+            return is_clear and is_cure and not reading.is_contrived
+        return is_clear or self._beats(reading, AS_STORED, _UNANIMOUS)
+
+    def _shift(self) -> float | None:
+        """A lens that is a little off gains from some shift too, so it must peak in x and in y."""
+        for shift in (0.0, 0.5, -0.5):
+            steps = [(0.5, 0), (-0.5, 0), (0, 0.5), (0, -0.5)] if shift else []
+            own, *others = (
+                Reading(shift=(shift + x, shift + y))
+                for x, y in [(0, 0), (0.5, 0.5), (-0.5, -0.5), *steps]
+            )
+            if all(self._beats(own, other, _FOR_HALF_PIXEL) for other in others):
+                return shift
+        return None
+
+    def _error(self, reading: Reading) -> float:
+        misses = self._misses(reading)
+        return median_size(misses[in_sight(misses)])
+
+    def _beats(self, one: Reading, other: Reading, margin: Margin) -> bool:
+        ours = self._misses(one)
+        agrees = noise_of(ours) <= self._evidence.tolerance
+        return agrees and beats(ours, self._misses(other), margin)
