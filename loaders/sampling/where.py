@@ -8,7 +8,7 @@ import numpy as np
 from shardify.common.arrays import Array, Flags
 from shardify.common.errors import SettingError
 from shardify.format import Dataset
-from shardify.format.frames import Frames
+from shardify.format.table import Table
 
 Where = Callable[[Mapping[str, Array]], Any]
 
@@ -24,21 +24,20 @@ def frame_mask(dataset: Dataset, where: Where | None) -> Flags | None:
         raise SettingError(
             f"{url}: `where` is a {type(where).__name__}. Give a function, such as {EXAMPLE}."
         )
-    table = Frames(dataset).table()
-    columns, rows = list(table), len(table["frame"])
+    table = Table(dataset)
     try:
         answer = where(table)
     except KeyError as error:
         raise SettingError(
-            f"{url}: `where` asks for {error}, and the table's columns are {', '.join(columns)}. "
+            f"{url}: `where` asks for {error}, and the table's columns are {', '.join(table)}. "
             "If only some datasets of a mix have a column, give those a `where` of their own."
         ) from error
     mask = np.array(answer)
-    if mask.shape != (rows,):
+    if mask.shape != (table.rows,):
         found = f"shape {mask.shape}" if mask.ndim else f"a {type(answer).__name__}"
         raise SettingError(
-            f"{url}: `where` returned {found}. Return one bool for each of the table's {rows:,} "
-            f"rows, which are the frames of all splits, as in {EXAMPLE}."
+            f"{url}: `where` returned {found}. Return one bool for each of the table's "
+            f"{table.rows:,} rows, which are the frames of all splits, as in {EXAMPLE}."
         )
     if mask.dtype != bool:
         raise SettingError(

@@ -21,6 +21,8 @@ STORED_SHAPES: dict[str, tuple[int, ...]] = {
 }
 """An index leaves out the arrays that are all NaN, and the coefficients that no lens of it has."""
 _AS_STORED = ("K", "world_from_camera", "focal_length_mm", "focus_distance_m", "lens_to_object_m")
+CAMERA_KEYS = (*_AS_STORED, "lens_model", "lens_parameters", "distortion")
+"""Those that `read_cameras` gives."""
 
 Cameras = dict[str, Array]
 """By batch key, with one row for each frame."""

@@ -15,6 +15,7 @@ from shardify.format.dataset import Dataset, StoredScene, naming_sample
 from shardify.format.decoder import Decoder, Decoders
 from shardify.format.pieces import read_frame
 from shardify.format.schema import Schema, presence_key
+from shardify.format.table import Table
 from shardify.kinds import MapKind
 from shardify.storage import Location
 
@@ -64,26 +65,7 @@ class Frames:
 
     def table(self) -> dict[str, Array]:
         """A row for each frame, from the indexes alone: its place, its camera and its values."""
-        scenes, groups = self.dataset.scenes, self.dataset.manifest.groups
-        lengths = [scene.info.frames for scene in scenes]
-        rows_of = [(index, np.arange(len(index.shard))) for index in self.dataset.indexes(groups)]
-
-        def by_scene(values: Sequence[Any], dtype: Any = None) -> Array:
-            return np.repeat(np.array(values, dtype), lengths, axis=0)
-
-        table = {
-            "scene": by_scene([scene.info.name for scene in scenes], object),
-            "frame": np.concatenate([np.arange(length) for length in lengths]),
-            "split": by_scene([scene.group.split for scene in scenes], object),
-            **read_cameras(rows_of),
-            "image_from_original": np.concatenate([self._scalings(scene) for scene in scenes]),
-        }
-        for name in self.schema.value_fields:
-            table[name] = self.schema.read_values(name, rows_of)
-            present = np.concatenate([index.has(name, rows) for index, rows in rows_of])
-            if not present.all():
-                table[presence_key(name)] = present
-        return table
+        return Table(self.dataset).whole()
 
     def find(self, key: Any) -> tuple[StoredScene, int]:
         url = self.dataset.store.url
@@ -145,11 +127,6 @@ class Frames:
         if isinstance(decoder.kind, MapKind) and out.shape[:2] != sizes.picture:
             return self.schema.map_kind(name).resized(out, sizes.picture)
         return out if out.ndim else out[()]
-
-    def _scalings(self, scene: StoredScene) -> Array:
-        count = scene.info.frames
-        distinct = self.dataset.sizes(scene, range(count if scene.info.smallest_size else 1))
-        return image_from_original(distinct).repeat(count // len(distinct), axis=0)
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
