@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from loaders.stages.pinned import pinned_memory
 
 SMALL_BYTES = 2**16
 ALIGNMENT = 64
+STAND_IN = 2.5
+"""A buffer may stand in for one that is up to this many times smaller."""
 
 
 def capacity_for(size: int) -> int:
@@ -43,18 +46,27 @@ class BufferPool:
     def take(self, size: int) -> NDArray[np.uint8]:
         if size < SMALL_BYTES:
             return np.empty(size, np.uint8)
-        capacity = capacity_for(size)
-        idle = self._idle[capacity]
-        try:
-            memory = idle.pop()
-        except IndexError:
-            if sum(c * len(q) for c, q in list(self._idle.items())) > self._max_idle_bytes:
-                self._drop_idle()  # the sizes in demand have changed
-            memory = self._allocate(capacity)
+        capacity, memory = self._find(capacity_for(size))
         # Through a memoryview, so that views of the loan keep the loan alive, not only its base.
         loan = np.frombuffer(memory.data, np.uint8, size)
-        weakref.finalize(loan, idle.append, memory).atexit = False
+        weakref.finalize(loan, self._idle[capacity].append, memory).atexit = False
         return loan
+
+    def _find(self, wanted: int) -> tuple[int, NDArray[np.uint8]]:
+        """Where sizes change from batch to batch, a few of the largest come to serve them all."""
+        capacities = sorted(self._idle.copy())
+        if found := self._pop(c for c in capacities if wanted <= c <= STAND_IN * wanted):
+            return found
+        self._pop(c for c in reversed(capacities) if c < wanted <= STAND_IN * c)
+        if sum(c * len(q) for c, q in list(self._idle.items())) > self._max_idle_bytes:
+            self._drop_idle()  # the sizes in demand have changed
+        return wanted, self._allocate(wanted)
+
+    def _pop(self, capacities: Iterable[int]) -> tuple[int, NDArray[np.uint8]] | None:
+        for capacity in capacities:
+            with suppress(IndexError):
+                return capacity, self._idle[capacity].pop()
+        return None
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

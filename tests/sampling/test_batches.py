@@ -1,6 +1,7 @@
 """Drawn shapes and the samplers, all the way to the pixels."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from loaders import ClipLoader
 from loaders.augment.output_sizes import parse_sizes
+from loaders.stages.buffers import BufferPool
 from loaders.wds import pipeline
 from shardify import ShardifyError
 from tests.helpers import assert_same_batches, clips_of, copy_of, find_member, flip_byte
@@ -60,6 +62,21 @@ def test_size_ranges_equal_a_brute_force_list():
         for h, w in itertools.product(range(14, 1000, 14), repeat=2)
         if 100_000 <= h * w <= 255_000 and 0.5 <= h / w <= 2
     ]
+
+
+def test_buffers_of_changing_sizes_do_not_pile_up():
+    made = []
+
+    def allocate(size):
+        made.append(weakref.ref(memory := np.empty(size, np.uint8)))
+        return memory
+
+    pool = BufferPool(2**30, allocate)
+    for size in np.random.default_rng(0).integers(2**18, 2**20, 300).tolist():
+        assert len(pool.take(size)) == size
+
+    assert len(made) < 15
+    assert sum(len(memory()) for memory in made if memory() is not None) < 2 * 2**20
 
 
 def test_whole_scenes(videos):
