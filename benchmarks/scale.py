@@ -6,14 +6,14 @@ Every scene points at the same 240 real frames; manifest and indexes have their 
 import argparse
 import gc
 import hashlib
-import resource
 import multiprocessing
 import os
+import resource
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch

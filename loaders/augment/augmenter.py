@@ -12,6 +12,7 @@ from torch import Tensor
 
 from loaders.augment.config import Augment
 from loaders.augment.given_batch import GivenBatch
+from loaders.augment.output_sizes import Sizes
 from loaders.augment.points import lift
 from loaders.augment.recipe import Recipe
 from loaders.augment.render import allocate_outputs, render
@@ -36,7 +37,7 @@ class Augmenter(torch.nn.Module):
     def __init__(
         self,
         augment: Augment = "influx_pp",
-        size: Sequence[int] | None = None,
+        size: Sizes | None = None,
         dtype: torch.dtype | str = torch.float32,
         rays: bool = False,
         kinds: Mapping[str, str] | None = None,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardify.common.errors import SettingError
-from shardify.common.settings import one_of, parse_names
+from shardify.common.settings import one_of, parse_flag, parse_names
 from shardify.format.fields import STANDARD_FIELDS
 
 DERIVED_FROM = {
@@ -66,7 +66,7 @@ def parse_contents(
         optional += ("depth",)
     read = stored_for(required + optional)
     stand_ins = _parse_prefer({} if prefer is None else prefer, read, stored)
-    return Contents(required, optional, stand_ins, bool(normalise))
+    return Contents(required, optional, stand_ins, parse_flag("normalise", normalise))
 
 
 def parse_fields(fields: Names, stored: Collection[str], place: str = "fields") -> tuple[str, ...]:

@@ -121,3 +121,22 @@ def test_tensor_parallel_peers_get_the_same_batch(numbered, tmp_path):
         first, its_peer, second, other_peer = (rank[framework] for rank in ranks)
         assert (first, second) == (its_peer, other_peer), framework
         assert [a + b for a, b in zip(first, second, strict=True)] == expected, framework
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_drawn_shapes_resume_under_lightning_and_accelerate(numbered, tmp_path):
+    from accelerate import skip_first_batches
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.training.lightning_job import fit
+
+    def loader():
+        return ClipLoader(numbered, clip_length=(1, 3), frames_per_batch=4, device="cpu")
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3)
+    seen, batches = fit(loader(), callbacks=[saver]).seen, list(loader())
+
+    assert len(seen) == 2 * len(batches) == 8 and {len(clips) for clips in seen} == {1, 2, 4}
+    for step in (3, 6):
+        assert fit(loader(), tmp_path / f"step={step}.ckpt").seen == seen[step:]
+    assert_same_batches(skip_first_batches(loader(), 2), batches[2:])
