@@ -7,14 +7,19 @@ from torch import Tensor
 from loaders.augment.geometry import Geometry
 from loaders.augment.rows import filling_rows, take_rows, upload
 from loaders.augment.warp import Warp, plan_warps
-from shardify.common.arrays import Floats
+from shardify.common.arrays import Flags, Floats
 from shardify.lenses.projection import at_unit_depth
+
+
+def are_known(K: Floats, poses: Floats) -> Flags:
+    """For each of N cameras."""
+    return np.asarray(np.isfinite(K.sum(axis=(1, 2)) + poses.sum(axis=(1, 2))))
 
 
 def lift(depth: Tensor, geometry: Geometry, poses: Floats, out: Tensor) -> None:
     """From (N, h, w) to `out` (N, 3, h, w), with 0 where there is no depth or no camera."""
     # An unknown camera has a pose of zeros, which takes every point to 0.
-    known = np.isfinite(poses.sum(axis=(1, 2)) + geometry.K.sum(axis=(1, 2)))
+    known = are_known(geometry.K, poses)
     poses = np.where(known[:, None, None], poses, 0)[:, :3, :, None, None]
     for rows, warp in plan_warps(geometry, geometry.size, depth.device):
         own, pose = take_rows(depth, rows), upload(poses[rows], depth.device)

@@ -46,7 +46,7 @@ def divide_memory(
     if device.type == "cpu":  # it renders too, and the finished batches wait in its memory
         output = recipe.output_pixels(source)
         colour = 3 * recipe.rgb_dtype.itemsize
-        fields = {*settings.fields, *channels}
+        fields = {*settings.fields, *channels, *["points"] * setup.makes_points}
         held += output * sum(colour if f == "rgb" else 4 * channels.get(f, 3) for f in fields)
         if not recipe.is_idle:
             pictures = 6 if recipe.config.photometric else 2

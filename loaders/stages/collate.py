@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loaders.augment.points import are_known
 from loaders.augment.rows import upload, upload_exact
 from loaders.batch import Batch
 from loaders.sampling.contents import Contents
@@ -31,7 +32,12 @@ def by_shot(
         return values.reshape(count, -1, *values.shape[1:])
 
     def has(field: str) -> Array:
-        return np.array([not contents.lacking(s.scene.info.fields, [field]) for s in request.shots])
+        flags = np.array(
+            [not contents.lacking(s.scene.info.fields, [field]) for s in request.shots]
+        )
+        if field == "points":
+            flags &= split(are_known(cameras["K"], cameras["world_from_camera"])).any(axis=1)
+        return flags
 
     return {
         **{name: tensor.unflatten(0, (count, -1)) for name, tensor in maps.items()},

@@ -36,5 +36,5 @@ def _facts_of(cameras: Cameras) -> CameraFacts:
     K, poses, *lenses = (cameras[key] for key in _KEYS)
     return CameraFacts(
         has_lens=any(np.nan_to_num(values).any() for values in lenses),
-        has_unknown=bool(np.isnan(K).any() or np.isnan(poses).any()),
+        has_unknown=not (np.isfinite(K).all() and np.isfinite(poses).all()),
     )

@@ -130,7 +130,8 @@ def test_a_scene_without_a_caption_has_an_empty_one(sets):
 
 
 def test_a_frame_without_a_camera_has_no_points(sets, real):
-    batch = one_batch(sets["late"], fields="points")
+    batch = one_batch(mix(sets, "late unposed"), optional_fields="points")
+    assert batch["has_points"].tolist() == [True, False] and batch["has_depth"].all()
     assert batch["points"][0].flatten(1).any(dim=1).tolist() == [False, True, True]
     blind = one_batch(real, None, optional_fields="points", augment="any_lens", size=(20, 30))
     assert not blind["points"].any()
