@@ -9,6 +9,8 @@ import sys
 import pytest
 
 from shardify.demo.release import write_release
+from tests.conversion.captured import colmap
+from tests.conversion.tartan import write
 from tests.helpers import DATA, ROOT, run
 from tests.layouts.trees import write_recordings
 
@@ -28,6 +30,7 @@ def home(tmp_path_factory):
     (folder / "downloads/Syn4D").symlink_to(DATA / "syn4d/release")
     (folder / "phone").symlink_to(DATA / "influx-real/release/influx/videos")
     write_recordings(folder)
+    write(folder / "captures/garden", colmap())
     (folder / "configs").symlink_to(ROOT / "configs")
     lines = [
         line for page in PAGES for block in snippets(page, "sh") for line in block.splitlines()

@@ -98,9 +98,14 @@ class Captures(Release):
     @classmethod
     def evidence(cls, store: Store, files: Sequence[FileInfo]) -> str | None:
         tree = Tree.peeked(store, files)
-        taken = {_place(found.home) for other in cls.gives_way_to for found in other.find(tree)}
-        labels = [found.label for found in cls.find(tree) if _place(found.home) not in taken]
-        return next((label for label in labels[:LABELS_PEEKED] if cls._signed(tree, label)), None)
+        taken = {_place(found.home) for other in cls.gives_way_to for found in other._shown(tree)}
+        return next((f.label for f in cls._shown(tree) if _place(f.home) not in taken), None)
+
+    @classmethod
+    def _shown(cls, tree: Tree) -> list[Found]:
+        """All that it finds, if the first few show that the name is no coincidence."""
+        found = cls.find(tree)
+        return found if any(cls._signed(tree, f.label) for f in found[:LABELS_PEEKED]) else []
 
     @classmethod
     def _signed(cls, tree: Tree, label: str) -> bool:

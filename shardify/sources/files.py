@@ -55,6 +55,8 @@ def read_json(entry: Entry, kind: type[T]) -> T:
     with reading(entry.place):
         try:
             return typed(json.loads(entry.read()), kind)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 

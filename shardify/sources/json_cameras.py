@@ -49,6 +49,10 @@ class JsonCamera(msgspec.Struct, frozen=True):
             raise ValueError(f"its w and h, {self.w} and {self.h}, are not a picture's size")
 
     @property
+    def model(self) -> str:
+        return self.camera_model.strip().upper()
+
+    @property
     def size(self) -> Size | None:
         return None if self.h is None or self.w is None else (round(self.h), round(self.w))
 
@@ -59,6 +63,8 @@ class JsonCamera(msgspec.Struct, frozen=True):
 
 
 def parse_camera(values: Mapping[str, Any]) -> JsonCamera:
+    if unknown := [key for key in ("fl_x", "fl_y", "cx", "cy") if values.get(key, 0) is None]:
+        raise ValueError(f"its {unknown[0]} is null; give a number")
     return typed(values, JsonCamera, strict=False)
 
 
@@ -71,11 +77,11 @@ def camera_maker(camera: JsonCamera, matrix: Any, axes: str) -> Callable[[Size],
 def _lens(camera: JsonCamera) -> NamedLens:
     terms = {name: getattr(camera, name) for name in DISTORTION_KEYS[:-1]}
     if (listed := camera.distortion_params) is not None:
-        if len(listed) != len(TERMS) and "624" not in camera.camera_model:
+        if len(listed) != len(TERMS) and "624" not in camera.model:
             raise ValueError(f"its distortion_params are not the six {', '.join(TERMS)}")
         terms = dict(zip(TERMS, listed, strict=False))
-    lens = NamedLens(camera.camera_model, terms)
-    if lens.lens == "opencv" and terms["k4"] and camera.camera_model != "FULL_OPENCV":
+    lens = NamedLens(camera.model, terms)
+    if lens.lens == "opencv" and terms["k4"] and camera.model != "FULL_OPENCV":
         raise ValueError(
             "its k4 is a term in r^8, which OpenCV's lens lacks. If it is a fisheye, set "
             "camera_model to OPENCV_FISHEYE; else undistort the pictures first"

@@ -25,7 +25,7 @@ class NamedLens:
     def __init__(self, model: str, terms: Mapping[str, float]) -> None:
         """`terms` are its distortion's parameters. Those that are not given are 0."""
         if model not in _LENS_OF_MODEL:
-            raise ValueError(f"the camera model {model} is not supported. {_REMEDY}")
+            raise ValueError(f"the camera model {model} is unknown or not supported. {_REMEDY}")
         self.lens = _LENS_OF_MODEL[model]
         names = LENSES.find(self.lens).parameter_names()
         if extra := [name for name, value in terms.items() if value and name not in names]:

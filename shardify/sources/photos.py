@@ -42,6 +42,8 @@ class Photo:
     held_out: str | None = None
     """`val` or `test`, if the capture keeps this view from training."""
     read_depth: Callable[[bytes], Array] = read_depth
+    is_depth_squeezed: bool = False
+    """Whether its depth has a network's one shape, even for an upright picture."""
 
     def wanted_maps(self, fields: Collection[str]) -> dict[str, str]:
         maps = self.maps.items()
@@ -109,7 +111,7 @@ def _frame(photo: Photo, name: str, files: Mapping[str, Entry]) -> Frame:
     if unambiguous is not None:
         arrays["ambiguous"] = fitted(~unambiguous, size)
     if "depth" in files:
-        depth = fitted(read("depth", photo.read_depth), size)
+        depth = read("depth", partial(_depth, photo, size))
         shape = len(depth), depth.shape[1]
         known = np.isfinite(depth) & (depth > 0)  # no such format means sky by infinity
         if "confidence" in files:
@@ -126,6 +128,17 @@ def _frame(photo: Photo, name: str, files: Mapping[str, Entry]) -> Frame:
     return Frame(
         rgb, camera, arrays | {"ignore": ignore}, record | {"file": name}, origin=files["rgb"].place
     )
+
+
+def _depth(photo: Photo, size: Size, data: bytes) -> Array:
+    depth = photo.read_depth(data)
+    height, width = depth.shape
+    if (height - width) * (size[0] - size[1]) < 0 and not photo.is_depth_squeezed:
+        raise ValueError(
+            f"it has {width} x {height} pixels, and its picture {size[1]} x {size[0]}, so one of "
+            "them has been turned"
+        )
+    return fitted(depth, size)
 
 
 def _masked(size: Size, data: bytes) -> Array:

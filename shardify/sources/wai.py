@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from shardify.codecs.npy import decode_array
 from shardify.common.arrays import Array
@@ -42,6 +43,7 @@ SYNTHETIC = (
 )
 LEAST_OVERLAP = {"mpsd": 0.15, "eth3d": 0.025}
 """Where MapAnything asks for less than usual."""
+_NO_DISTORTION = dict.fromkeys(DISTORTION_KEYS, 0) | {"distortion_params": None}
 
 
 class _Meta(msgspec.Struct):
@@ -78,14 +80,16 @@ class Wai(Captures):
         photos, size = [], None
         for number, frame in enumerate(meta.frames):
             with reading(f"{found.label}: frame {frame.get('frame_name', number)}"):
-                values = {**top, **frame}  # the frame's win
-                if values.get("camera_model") == "PINHOLE":
-                    values = {key: v for key, v in values.items() if key not in DISTORTION_KEYS}
-                camera = parse_camera(values)
+                camera = parse_camera({**top, **frame})  # the frame's values win
+                if camera.model == "PINHOLE":  # whatever undistortion has left behind
+                    camera = replace(camera, **_NO_DISTORTION)
                 make_camera = camera_maker(camera, frame.get("transform_matrix"), OUR_AXES)
                 paths = _paths(found.home, frame, keys)
             flags = {"is_bad": bool(frame["is_bad"])} if "is_bad" in frame else {}
-            photos.append(Photo(paths.pop("rgb"), make_camera, number, paths, flags))
+            rgb = paths.pop("rgb")
+            photos.append(
+                Photo(rgb, make_camera, number, paths, flags, is_depth_squeezed=is_stereo)
+            )
             size = size or camera.size
 
         matrix = _matrix_path(tree, found.home, is_stereo)

@@ -209,14 +209,17 @@ def claiming(name, offset=0):
 
 TEXT = made.colmap([1, 2], "txt", sees=lambda frame: ())
 FAULTS = {
-    "FOV is not supported": made.colmap(camera=("FOV", 7, (*TWO_F, 0.9))),
+    "FOV is unknown or not supported": made.colmap(camera=("FOV", 7, (*TWO_F, 0.9))),
     "THIN_PRISM_FISHEYE is not supported with p1": made.colmap(
         camera=("THIN_PRISM_FISHEYE", 10, (*TWO_F, *EIGHT))
     ),
-    "EQUIRECTANGULAR is not supported": made.nerfstudio(camera_model="EQUIRECTANGULAR"),
+    "EQUIRECTANGULAR is unknown or not supported": made.nerfstudio(camera_model="EQUIRECTANGULAR"),
     r"k4 is a term in r\^8": made.nerfstudio(k4=0.1),
     "camera_convention is opengl": made.wai(camera_convention="opengl"),
-    "focal length is unknown": made.nerfstudio(fl_x=None, fl_y=None),
+    "focal length is unknown": {"transforms.json": made.as_json(frames=[made.nerf_frame(1)])},
+    "cx is null": made.nerfstudio(cx=None),
+    "one of them has been turned": made.nerfstudio([1], lambda _: {"depth_file_path": "d.npy"})
+    | {"d.npy": npy(np.ones((16, 12)))},
     "listed twice": made.nerfstudio([1, 1]),
     "has been turned": made.colmap(size=(32, 24)),
     "undistorted or cropped": made.colmap(size=(25, 33)),
@@ -428,7 +431,10 @@ def test_ordered_makes_a_video_of_each_camera(tmp_path):
 
 
 def test_detection_prefers_what_was_made_from_a_model_and_loses_no_capture(tmp_path):
-    write(tmp_path, within("both", made.colmap() | made.nerfstudio()))
+    write(tmp_path, within("both", made.colmap() | {"transforms.json": b'{"flip": true}'}))
+    assert open_source(tmp_path).name == "colmap"
+
+    write(tmp_path, within("both", made.nerfstudio()))
     assert open_source(tmp_path).name == "nerfstudio"
     assert list(listed(tmp_path, source="colmap")) == ["both"]
 

@@ -4,6 +4,7 @@ import pytest
 
 from shardify.sources.zips import zip_entries
 from shardify.storage import open_store
+from tests.conversion.captured import colmap, within
 from tests.conversion.tartan import release, write, zipped
 from tests.helpers import convert, digests
 
@@ -17,6 +18,17 @@ def test_zips_on_s3_give_the_same_bytes_as_on_disk(s3, tmp_path):
     from_s3 = convert(f"{s3.root}/Ocean", tmp_path / "from_s3")
 
     assert digests(from_s3) == digests(convert(write(tmp_path / "zips", zips), tmp_path / "local"))
+
+
+def test_captures_on_s3_give_the_same_bytes_as_on_disk(s3, tmp_path):
+    files = within("a", colmap(suffix="txt")) | within("b", colmap()) | {"c.zip": zipped(colmap())}
+    store = open_store(s3.root)
+    for name, data in files.items():
+        store.write(name, data)
+
+    from_s3 = convert(s3.root, tmp_path / "from_s3")
+
+    assert digests(from_s3) == digests(convert(write(tmp_path / "in", files), tmp_path / "local"))
 
 
 @pytest.mark.parametrize(("in_order", "most_requests"), [(True, 10), (False, 36)])
