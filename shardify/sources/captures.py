@@ -22,7 +22,7 @@ from shardify.sources.base import (
     SceneDetails,
     reading,
 )
-from shardify.sources.photos import Photo, fields_of, lazy_frame
+from shardify.sources.photos import Photo, lazy_frame
 from shardify.sources.tree import Tree, each, in_natural_order, note_missing
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
@@ -153,8 +153,7 @@ class Captures(Release):
         name, place = tree.name_of(found.name), capture.place or _place(found.home)
         scenes = []
         for suffix, photos in groups.items():
-            maps = {role for p in photos for role, path in p.maps.items() if path in part}
-            fields = {"rgb", "camera", *fields_of(maps), *(key for p in photos for key in p.values)}
+            fields = {field for photo in photos for field in photo.fields(part)}
             # A held-out view may neither be trained on, nor stand for a place that was never seen.
             held_out = photos[0].held_out and f"{photos[0].held_out}_views"
             scene = Scene(

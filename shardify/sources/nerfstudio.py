@@ -140,7 +140,7 @@ def _read_list(tree: Tree, label: str, workspace: Workspace | None) -> _Listed:
         return copy if copy in tree else joined(base, path)
 
     photos: dict[str, Photo] = {}
-    camera = None
+    camera, is_blender = None, False
     for number, (row, frame) in enumerate(zip(rows, frames, strict=True)):
         with reading(f"{label}: {frame.file_path}"):
             camera = _camera_of(top, row)
@@ -160,13 +160,13 @@ def _read_list(tree: Tree, label: str, workspace: Workspace | None) -> _Listed:
             maps["depth"] = joined(folder, frame.depth_path)
             read = partial(_scaled_depth, given.integer_depth_scale * MILLIMETRES)
         values = {} if frame.is_bad is None else {"is_bad": frame.is_bad}
+        is_blender = not camera.is_in_pixels and name != "transforms.json"
         held_out = splits.get(listed[number])
         photos[paths[number]] = Photo(
-            paths[number], make_camera, number, maps, values, held_out, read
+            paths[number], make_camera, number, maps, values, held_out, read, is_cut_out=is_blender
         )
 
     size = camera.size if camera else None
-    is_blender = not (camera and camera.is_in_pixels) and name != "transforms.json"
     details = SceneDetails(metric=is_scannetpp, synthetic=is_blender)
     return _Listed(list(photos.values()), size and (size[0] // factor, size[1] // factor), details)
 

@@ -1,7 +1,7 @@
 """One listed picture of a capture, with its maps, and the frame that is made of them."""
 
 import io
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -42,6 +42,8 @@ class Photo:
     held_out: str | None = None
     """`val` or `test`, if the capture keeps this view from training."""
     read_depth: Callable[[bytes], Array] = read_depth
+    is_cut_out: bool = False
+    """Whether its format has transparency as a rule, so that the listing can promise `ignore`."""
     is_depth_squeezed: bool = False
     """Whether its depth has a network's one shape, even for an upright picture."""
 
@@ -49,11 +51,12 @@ class Photo:
         maps = self.maps.items()
         return {name: path for name, path in maps if not FIELDS_OF_MAP[name].isdisjoint(fields)}
 
-
-def fields_of(maps: Collection[str]) -> set[str]:
-    """Those that a frame with these maps has."""
-    sources = {"depth": "depth", "ambiguous": "unambiguous", "ignore": "mask"}
-    return {name for name, source in sources.items() if source in maps}
+    def fields(self, files: Container[str]) -> set[str]:
+        """Those that its frame is sure to have, given the paths that exist."""
+        maps = {role for role, path in self.maps.items() if path in files}
+        sources = {"depth": "depth", "ambiguous": "unambiguous", "ignore": "mask"}
+        fields = {name for name, source in sources.items() if source in maps}
+        return {"rgb", "camera", *fields, *self.values, *["ignore"] * self.is_cut_out}
 
 
 def resized_camera(camera: Camera, meant_for: Size, size: Size) -> Camera:
@@ -104,6 +107,8 @@ def _frame(photo: Photo, name: str, files: Mapping[str, Entry]) -> Frame:
     with reading(files["rgb"].place):
         camera = photo.camera(size)
     arrays = dict(photo.values)
+    if ignore is None and photo.is_cut_out:
+        ignore = np.zeros(size, bool)
     if "mask" in files:
         masked = read("mask", partial(_masked, size))
         ignore = masked if ignore is None else masked | ignore

@@ -306,9 +306,10 @@ def blender():
 
 
 def test_blenders_renders_are_shown_against_white(tmp_path):
-    details, (frame,) = read(listed(write(tmp_path / "lego", blender()))["lego"])
+    details, (frame,) = read(listed(write(tmp_path / "lego", blender()), fields="ignore")["lego"])
 
     assert details.synthetic
+    assert "ignore" in listed(tmp_path / "lego")["lego"].fields
     np.testing.assert_allclose(frame.camera.K, [[16, 0, 16], [0, 16, 12], [0, 0, 1]])
     np.testing.assert_array_equal(
         frame.rgb, np.where(left_half()[..., None], made.pixels_of(0), 255)
