@@ -42,6 +42,7 @@ def main() -> None:
             )
 
         pipeline = loaders.wds.pipeline(fast, batch_size=8, shuffle_buffer=64)
+        in_workers = partial(torch.utils.data.DataLoader, pipeline, None, num_workers=CORES)
         rates = race(
             {
                 A: peers.stock_webdataset(shards),
@@ -53,8 +54,9 @@ def main() -> None:
                     dtype=torch.float32, augment="influx_pp", fields="rgb rays"
                 ),
                 "ClipLoader, distort": ours(dtype=torch.float32, augment="distort"),
-                "loaders.wds.pipeline": partial(
-                    count_frames, torch.utils.data.DataLoader(pipeline, None, num_workers=CORES)
+                "loaders.wds.pipeline": partial(count_frames, in_workers()),
+                "loaders.wds.pipeline, persistent": partial(
+                    count_frames, in_workers(persistent_workers=True)
                 ),
             }
         )
