@@ -1,5 +1,6 @@
 """Rates taken in turns, so that a noisy machine is as noisy for all contenders."""
 
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardify.cli.inspecting import print_table
 from shardify.common.settings import available_cores
@@ -21,18 +23,24 @@ Work = Callable[[], int]
 class Rate:
     frames_per_second: float
     cpu_ms: float
-    """For each frame, with child processes that have ended."""
+    """For each frame, with child processes that have ended, and persistent workers."""
 
 
 def count_frames(batches: Iterable) -> int:
     return sum(batch["frame"].numel() for batch in batches)
 
 
+def _cpu_seconds() -> float:
+    stats = [Path(f"/proc/{w.pid}/stat").read_text() for w in multiprocessing.active_children()]
+    ticks = sum(int(n) for stat in stats for n in stat.rpartition(")")[2].split()[11:13])
+    return sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")
+
+
 def time_once(work: Work) -> Rate:
-    cpu, start = sum(os.times()[:4]), time.perf_counter()
+    cpu, start = _cpu_seconds(), time.perf_counter()
     frames = work()
     seconds = time.perf_counter() - start
-    return Rate(frames / seconds, 1000 * (sum(os.times()[:4]) - cpu) / frames)
+    return Rate(frames / seconds, 1000 * (_cpu_seconds() - cpu) / frames)
 
 
 def race(contenders: Mapping[str, Work], rounds: int = 3, warm_up: bool = True) -> dict[str, Rate]:
