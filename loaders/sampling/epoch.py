@@ -1,6 +1,6 @@
 """An epoch as steps: the clips of one rank's batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from shardify.format import Dataset, StoredScene
 
 CLIPS_PLANNED_AT_ONCE = 128
 """NumPy's cost is per call, so small batches are planned together."""
+
+Shown = tuple[StoredScene, int]
 
 
 class Clip(NamedTuple):
@@ -83,14 +85,10 @@ class Epoch:
         for position, (number, choice), is_filler in zip(
             positions.tolist(), located, padding, strict=True
         ):
-            seen, repeated = set(), []
-            for shown in _shown(choice):
-                repeated.append(
-                    is_filler or shown in seen or firsts.get(shown, position) < position
-                )
-                seen.add(shown)
-            dataset = self.order.mix[number].dataset
-            clips.append(Clip(dataset, number, *choice, padding=is_filler, repeated=repeated))
+            repeated = _repeated(choice, firsts, position)
+            if is_filler:
+                repeated = [True] * len(repeated)
+            clips.append(Clip(self.order.mix[number].dataset, number, *choice, is_filler, repeated))
         return clips
 
     def _locate(self, positions: Ints, shapes: Sequence[Shape]) -> list[tuple[int, Choice]]:
@@ -108,7 +106,7 @@ class Epoch:
             found |= {n: (dataset, choice) for n, choice in zip(own.tolist(), choices, strict=True)}
         return [found[n] for n in range(len(positions))]
 
-    def _first_showings(self, positions: Ints, shape: Shape) -> dict[tuple[StoredScene, int], int]:
+    def _first_showings(self, positions: Ints, shape: Shape) -> dict[Shown, int]:
         """In order: the frames of the clips that may overlap these, and where each first comes."""
         datasets, _, clips = self.order.at(positions)
         firsts = positions.copy()
@@ -125,8 +123,19 @@ class Epoch:
         return {shown: p for p in reversed(before) for shown in _shown(known[p])}
 
 
-def _shown(choice: Choice) -> list[tuple[StoredScene, int]]:
+def _shown(choice: Choice) -> list[Shown]:
     return [(view, frame) for view, frames in zip(*choice, strict=True) for frame in frames]
+
+
+def _repeated(choice: Choice, firsts: Mapping[Shown, int], position: int) -> list[bool]:
+    frames = choice.frames[0]
+    if not firsts and len(choice.views) == 1 and len(set(frames)) == len(frames):
+        return [False] * len(frames)  # the usual case, in a fraction of the time
+    seen, flags = set(), []
+    for shown in _shown(choice):
+        flags.append(shown in seen or firsts.get(shown, position) < position)
+        seen.add(shown)
+    return flags
 
 
 def _blocks(slots: Iterable[Slot]) -> Iterator[list[Slot]]:

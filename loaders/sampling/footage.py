@@ -1,6 +1,5 @@
 """What a sampler draws from: a sequence's cameras, and those of its frames that may be used."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ class Footage:
 
     def shots_per_camera(self, views: int | None) -> int:
         """More than one where `fill_views` makes up for missing cameras."""
-        return math.ceil((views or 1) / len(self.views))
+        return -(-(views or 1) // len(self.views))
 
     def usable_frames(self) -> Sequence[int]:
         return self._numbers(self.usable)
