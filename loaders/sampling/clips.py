@@ -38,7 +38,9 @@ class DatasetClips:
     def __init__(self, dataset: Dataset, settings: ClipSettings, where: Where | None) -> None:
         self.dataset, self.settings = dataset, settings
         named = SAMPLERS.find(settings.sampling)
-        footage = choose_footage(dataset, settings, frame_mask(dataset, where))
+        mask = frame_mask(dataset, where)
+        self._mask_checksum = None if mask is None or mask.all() else zlib.crc32(mask.tobytes())
+        footage = choose_footage(dataset, settings, mask)
         if named.needs_neighbours:
             footage = _with_neighbours(footage)
         samplers = [_suitable(named, each)(each, settings) for each in footage]
@@ -50,7 +52,8 @@ class DatasetClips:
             self._report_tails()
         self._counts = np.array([len(sampler) for sampler in self.samplers])
         self._firsts = np.cumsum(self._counts) - self._counts
-        self._count, self._share = int(self._counts.sum()), 0
+        self._count = int(self._counts.sum())
+        self._share = 0
         """With `weight_by="scene"`, the clips that each sequence gives in a cycle."""
         if settings.weight_by == "scene" and settings.shuffle:
             self._share = math.ceil(self._count / len(self.samplers))
@@ -62,16 +65,15 @@ class DatasetClips:
     @lazy
     def fingerprint(self) -> str:
         """A saved state resumes only with the same one."""
-        places, masks = [], []
-        for number, sampler in enumerate(self.samplers):
-            footage = sampler.footage
-            places.append((footage.views[0].info.name, len(footage.views), sampler.variety))
-            if footage.usable is not None:
-                masks.append((number, zlib.crc32(footage.usable.tobytes())))
-        words = [f"{len(self)} ({_digest(places)})"]
+        sequences = ((sampler.footage.views, sampler.variety) for sampler in self.samplers)
+        places = [(views[0].info.name, len(views), variety) for views, variety in sequences]
+        words = [f"{len(self)} ({zlib.crc32(repr(places).encode()):08x})"]
         if (names := {sampler.name for sampler in self.samplers}) != {Windows.name}:
             words.append(f"by {' and '.join(sorted(names))}")
-        words += [f"where {_digest(masks)}"] * bool(masks) + ["per scene"] * bool(self._share)
+        if self._mask_checksum is not None:
+            words.append(f"where {self._mask_checksum:08x}")
+        if self._share:
+            words.append("per scene")
         return " ".join(words)
 
     def locate(
@@ -201,7 +203,3 @@ def _dealt(frames: Sequence[int], cameras: Views, shape: Shape) -> Choice:
         [cameras[camera] for _, camera in turns],
         [frames[turn * shape.length :][: shape.length] for turn, _ in turns],
     )
-
-
-def _digest(values: object) -> str:
-    return f"{zlib.crc32(repr(values).encode()):08x}"

@@ -135,6 +135,9 @@ def test_masked_windows_equal_a_brute_force_list(videos, seed):
 def test_where_can_drop_one_camera_of_a_rig(rigs):
     loader = make(rigs, views=2, where=lambda table: table["scene"] != "rig_1")
     assert {name for name, _ in shots(loader)} == {"rig_0", "rig_2", "stereo_0", "stereo_1"}
+    other = make(rigs, views=2, where=lambda table: table["scene"] != "rig_2")
+    with pytest.raises(ShardifyError, match="`where`"):
+        other.load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize(
