@@ -112,7 +112,7 @@ class BetweenFrames(Evidence):
     def obstacle(self) -> str | None:
         poses = np.array([frame.camera.viewpoint.pose for frame in self._frames])
         # Not against the depth, whose unit may be the very mistake.
-        moves = np.ptp(poses[:, :3, 3], axis=0).max() > 1e-6 * np.abs(poses[:, :3, 3]).max()
+        moves = np.ptp(poses[:, :3, 3], axis=0).max() > 1e-9 * np.abs(poses[:, :3, 3]).max()
         turns = np.ptp(poses[:, :3, :3], axis=0).max() > STILL
         return None if moves or turns else "the camera stands still"
 

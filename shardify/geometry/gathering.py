@@ -58,7 +58,9 @@ class SceneEvidence:
             return "there are no poses"
         if not self._has_camera.any():
             return "the intrinsics are unknown"
-        return "fewer than two frames have depth" if self._depth else "there is no depth"
+        if self.usable.sum() > 1:
+            return "the sampled depth maps are empty, or beyond the source's `max_depth_m`"
+        return "fewer than two frames have depth" if self._depth else "there are too few points"
 
     def between_frames(self, count: int) -> Evidence | None:
         usable = np.flatnonzero(self.usable)
