@@ -99,7 +99,10 @@ def test_text_binary_and_zipped_models_give_the_same_shards(tmp_path):
     assert all(result == results[0] for result in results)
 
 
-def test_sightings_are_where_the_frames_saw_their_points(only):
+@pytest.mark.parametrize("block", [1, 55, 130, 2**20])
+def test_sightings_are_where_the_frames_saw_their_points(block, only, monkeypatch):
+    monkeypatch.setattr("shardify.sources.colmap_files.BLOCK_BYTES", block)
+
     details, _ = only(made.colmap())
 
     assert len(details.sightings) == 96
