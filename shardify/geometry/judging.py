@@ -29,6 +29,8 @@ _TO_SUSPECT = Margin(noises=3, least=2e-3, odds=4)
 _TO_CONVICT = Margin(noises=3, least=4e-3, odds=10, gain=0.7)
 _UNANIMOUS = replace(_TO_CONVICT, odds=12, gain=0.15)
 """Where much agrees either way, as level ground does."""
+_EVERYWHERE = replace(_TO_SUSPECT, odds=10, gain=0.95)
+"""For a factor that no two units have, but any steady motion may."""
 _FOR_HALF_PIXEL = Margin(noises=0.5, least=1e-6, odds=3)
 _SEARCH = ((2**10, 21), (2, 9), (2**0.25, 9), (2**0.0625, 9))
 """Each round tries so many depth factors, up to so many times the best one so far."""
@@ -125,11 +127,13 @@ class _Judge:
         keeps_motion = replace(reading, along_rays=False) == AS_STORED
         if keeps_motion or not (reading.is_contrived or 1 / _VAST < reading.factor < _VAST):
             return True
-        is_clear = self._beats(reading, AS_STORED, _TO_CONVICT)
+        is_odd = self._evidence.may_move and reading.has_odd_unit
+        is_clear = self._beats(reading, AS_STORED, _EVERYWHERE if is_odd else _TO_CONVICT)
         if self._evidence.may_move and (reading.factor != 1 or len(self._seen) <= _FEW_PAIRS):
             is_cure = not self._error(AS_STORED) < _CURE * self._error(reading)
             return is_clear and is_cure and not reading.is_contrived
-        return is_clear or self._beats(reading, AS_STORED, _UNANIMOUS)
+        is_single = len(reading.mistakes) == 1
+        return is_clear or (is_single and self._beats(reading, AS_STORED, _UNANIMOUS))
 
     def _shift(self) -> float | None:
         """A lens that is a little off gains from some shift too, so it must peak in x and in y."""
