@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+import simplejpeg
 
 from shardify.codecs.base import FrameCodec
 from shardify.codecs.jpeg_file import without_scans
@@ -32,14 +33,18 @@ class Jpeg(FrameCodec):
         return encode_jpeg(array)
 
     def decode_frame(self, data: memoryview, room: Array | None) -> Array:
+        if room is not None and _decoded_into(room, data, room.shape[:2]):
+            return room
         return decode_jpeg(data)
 
     def decode_reduced(self, data: memoryview, size: Size, factor: int, room: Array) -> None:
         height, width = size
-        with _opened(data) as image:
-            _check_size(image, size)
-            image.draft(None, (max(1, width // factor), max(1, height // factor)))
-            room[...] = _whole_view(_as_rgb(image), size, factor)
+        if not _decoded_into(room, data, size):
+            with _opened(data) as image:
+                _check_size(image, size)
+                image.draft(None, (max(1, width // factor), max(1, height // factor)))
+                room[...] = np.asarray(_as_rgb(image))
+        _keep_whole_view(room, size, factor)
 
 
 class PngOrJpeg(Png):
@@ -50,7 +55,9 @@ class PngOrJpeg(Png):
     reductions = Jpeg.reductions
 
     def decode_frame(self, data: memoryview, room: Array | None) -> Array:
-        return decode_jpeg(data) if is_jpeg(data) else super().decode_frame(data, room)
+        if is_jpeg(data):
+            return Jpeg(self.kind).decode_frame(data, room)
+        return super().decode_frame(data, room)
 
     def decode_reduced(self, data: memoryview, size: Size, factor: int, room: Array) -> None:
         from PIL.Image import fromarray
@@ -61,7 +68,8 @@ class PngOrJpeg(Png):
         # The index does not tell the formats apart, so a PNG must fit the same room.
         image = fromarray(super().decode_frame(data, None))
         _check_size(image, size)
-        room[...] = _whole_view(image.reduce(factor), size, factor)
+        room[...] = np.asarray(image.reduce(factor))
+        _keep_whole_view(room, size, factor)
 
 
 def is_jpeg(data: bytes | memoryview) -> bool:
@@ -108,6 +116,21 @@ def decode_jpeg(data: bytes | memoryview) -> Pixels:
         return np.asarray(_as_rgb(image))
 
 
+def _decoded_into(room: Array, data: memoryview, size: tuple[int, ...]) -> bool:
+    """At the room's scale, with no copy. The pixels are Pillow's, in as little as half the time.
+
+    False for a file of another `size`, and for any oddity: Pillow then reads it, or says why not.
+    """
+    height, width = room.shape[:2]
+    try:
+        if simplejpeg.decode_jpeg_header(data)[:2] != size:
+            return False
+        pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=room)
+    except (ValueError, KeyError):  # the latter for a rare subsampling
+        return False
+    return bool(pixels.shape == room.shape)
+
+
 @contextmanager
 def _opened(data: bytes | memoryview) -> Iterator["Image"]:
     from PIL.JpegImagePlugin import JpegImageFile
@@ -126,15 +149,14 @@ def _check_size(image: "Image", size: Size) -> None:
         raise ValueError(f"the picture has the size {image.size[::-1]}, not {size}")
 
 
-def _whole_view(reduced: "Image", size: Size, factor: int) -> Pixels:
-    from PIL.Image import Resampling
+def _keep_whole_view(reduced: Pixels, size: Size, factor: int) -> None:
+    """The last pixels may reach past the picture's edge, which would shift every label."""
+    from PIL.Image import Resampling, fromarray
 
     height, width = size
     if width % factor or height % factor:
-        # The last pixels reach past the picture's edge, which would shift every label.
-        view = 0, 0, width / factor, height / factor
-        reduced = reduced.resize(reduced.size, Resampling.BICUBIC, view)
-    return np.asarray(reduced)
+        image, view = fromarray(reduced), (0, 0, width / factor, height / factor)
+        reduced[...] = np.asarray(image.resize(image.size, Resampling.BICUBIC, view))
 
 
 def _as_rgb(image: "Image") -> "Image":

@@ -18,6 +18,7 @@ from loaders.stages.transfer import Transfer
 from shardify import ShardifyError
 from shardify.codecs.jpeg import Jpeg, check_jpeg, decode_jpeg
 from shardify.codecs.jpeg_file import without_scans
+from shardify.kinds.colour import Colour
 from shardify.manage.verify import verify
 from tests.fields.lab import Listed, plain_frame
 from tests.helpers import convert, pixel_centres, read_archive
@@ -206,3 +207,14 @@ def test_the_quick_check_passes_exactly_the_files_that_decode(progressive):
         verdicts.add((passes(check_jpeg, data), passes(decode_jpeg, data)))
 
     assert verdicts == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("sampling", [0x22, 0x14, 0x31, 0x42], ids=hex)
+def test_rare_subsampling_and_stray_bytes_decode_as_in_opencv(sampling):
+    data = bytearray(as_file(picture()))
+    data[data.index(b"\xff\xc0") + 11] = sampling  # the picture is garbled, but decodes
+    data[-2:-2] = b"stray"
+    room = np.empty((*SIZE, 3), np.uint8)
+
+    assert check_jpeg(bytes(data)) == SIZE
+    assert np.array_equal(Jpeg(Colour()).decode_frame(memoryview(data), room), by_opencv(data))
