@@ -1,14 +1,14 @@
 """A row for each frame of a dataset, from the indexes alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardify.common.arrays import Array, Ints
 from shardify.format.cameras import CAMERA_KEYS, image_from_original, read_cameras
-from shardify.format.dataset import Dataset, StoredScene
+from shardify.format.dataset import Dataset, StoredScene, read_index
 from shardify.format.index import Index
 from shardify.format.schema import Schema, presence_key
 
@@ -49,19 +49,28 @@ class Table(Mapping[str, Array]):
         return sum(self._lengths)
 
     def whole(self) -> dict[str, Array]:
-        self._made |= read_cameras(self._rows_of)  # together, they cost what one does
+        indexes = self._dataset.indexes(self._dataset.manifest.groups)
+        self._made |= read_cameras(list(map(_all_rows, indexes)))  # they cost what one does
         return dict(self)
 
-    @cached_property
-    def _rows_of(self) -> list[tuple[Index, Ints]]:
-        indexes = self._dataset.indexes(self._dataset.manifest.groups)
-        return [(index, np.arange(len(index.shard))) for index in indexes]
+    def _by_group(self, read: Callable[[Index, Ints], Array]) -> Array:
+        """Local indexes are read and let go, since most may be of other splits."""
+        dataset, manifest = self._dataset, self._dataset.manifest
+        if dataset.store.remote:
+            dataset.indexes(manifest.groups)
+        indexes = (
+            dataset.index(group)
+            if dataset.has_read_index(group)
+            else read_index(dataset.store, group, manifest.format_version)
+            for group in manifest.groups
+        )
+        return np.concatenate([read(*_all_rows(index)) for index in indexes])
 
     def _by_scene(self, values: Sequence[Any]) -> Array:
         return np.repeat(np.array(values, object), self._lengths)
 
     def _camera(self, key: str) -> Array:
-        return np.concatenate([read_cameras([group])[key] for group in self._rows_of])
+        return self._by_group(lambda *group: read_cameras([group])[key])
 
     def _scalings(self, scene: StoredScene) -> Array:
         count = scene.info.frames
@@ -69,7 +78,11 @@ class Table(Mapping[str, Array]):
         return image_from_original(distinct).repeat(count // len(distinct), axis=0)
 
     def _values(self, schema: Schema, name: str) -> Array:
-        return schema.read_values(name, self._rows_of)
+        return self._by_group(lambda *group: schema.read_values(name, [group]))
 
     def _presence(self, name: str) -> Array:
-        return np.concatenate([index.has(name, rows) for index, rows in self._rows_of])
+        return self._by_group(lambda index, rows: index.has(name, rows))
+
+
+def _all_rows(index: Index) -> tuple[Index, Ints]:
+    return index, np.arange(len(index.shard))

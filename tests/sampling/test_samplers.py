@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import shardify
 from shardify import ShardifyError
 from tests.sampling.worlds import WORLDS, is_connected, make, named, places, planned, shots
 
@@ -130,6 +131,14 @@ def test_masked_windows_equal_a_brute_force_list(videos, seed):
     assert sorted(frames for _, frames in shots(loader)) == [
         tuple(window) for window in windows if window[-1] < 90 and usable[window].all()
     ]
+
+
+def test_where_sees_the_datasets_table(lab):
+    def all_frames(table):
+        np.testing.assert_equal(dict(table), shardify.open(lab).table())
+        return table["frame"] >= 0
+
+    assert make(lab, where=all_frames).state_dict() == make(lab).state_dict()
 
 
 def test_where_can_drop_one_camera_of_a_rig(rigs):
