@@ -1,6 +1,7 @@
 """Frames out of video files."""
 
 import errno
+import mmap
 import os
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, VideoPicture, reading
 from shardify.sources.files import Entry
+from shardify.sources.video_losses import check_count, check_length, is_mp4, whole_packets
 from shardify.sources.video_runs import USE_PNG, Run, check_one_kind, cut_into_runs
 from shardify.sources.workspace import Workspace
 
@@ -33,6 +35,7 @@ CONTAINERS = "mp4,matroska,avi,mpegts,mxf"
 """FFmpeg's names for those. With any other, a file could pose as a playlist of more files."""
 
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+_ENOUGH_TO_OPEN = 2**30
 _BIT_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -48,20 +51,30 @@ def _decoding(place: str) -> Iterator[None]:
         raise BadSceneError(f"{place} is cut short or corrupt ({error.strerror})") from None
 
 
-@contextmanager
-def open_video(entry: Entry) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """Of several streams, it gives the one with the most pixels: no preview, and no still."""
+def _container(file: BinaryIO, place: str, options: dict[str, str]) -> "InputContainer":
     import av
 
     # Before PyAV 19, a tag that is not UTF-8 is an error unless told otherwise.
     strict = int(av.__version__.partition(".")[0]) < 19
     any_tags: dict[str, Any] = {"metadata_errors": "replace"} if strict else {}
+    options = options | {"format_whitelist": CONTAINERS}
+    try:
+        container: InputContainer = av.open(file, "r", container_options=options, **any_tags)
+    except av.error.MemoryError:
+        mmap.mmap(-1, _ENOUGH_TO_OPEN).close()  # an OSError, if memory really is short
+        raise BadSceneError(f"{place} is corrupt (its header has an absurd count)") from None
+    return container
+
+
+@contextmanager
+def open_video(entry: Entry, **options: str) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """Of several streams, it gives the one with the most pixels: no preview, and no still."""
+    import av
+
     with (
         entry.open() as file,
         _decoding(entry.place),
-        av.open(
-            file, "r", container_options={"format_whitelist": CONTAINERS}, **any_tags
-        ) as container,
+        _container(file, entry.place, options) as container,
     ):
         covers = av.stream.Disposition.attached_pic
         videos = [
@@ -108,8 +121,11 @@ def video_pictures(
     """
     entry = video if isinstance(video, Entry) else _local_entry(Path(video))
     with reading(entry.place), open_video(entry) as (container, stream):
-        if "matroska" in container.format.name and entry.size < _matroska_bytes(entry):
-            raise ValueError("it is cut short")
+        check_length(entry, container)
+        if is_mp4(container) and len(stream.index_entries) < stream.frames:
+            # Either an edit list has left some out, or the header's tables are damaged.
+            with open_video(entry, ignore_editlist="1") as (_, unedited):
+                check_count(len(unedited.index_entries), unedited.frames)
         stretch = (stream.sample_aspect_ratio if square_pixels else None) or 1
         coded = stream.codec_context
         width = max(1, round(coded.width * stretch))
@@ -144,9 +160,7 @@ def _timed_frames(
     decoder.options = error_options(decoder.name)
     tick, usual_gap = stream.time_base or 0, 1 / (stream.guessed_rate or Fraction(30))
     first = time = None
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise ValueError("it is cut short or corrupt (a packet is incomplete)")
+    for packet in whole_packets(container, stream):
         for frame in decode(decoder, packet):
             # An avi only has the times at which its frames are decoded.
             stamp = frame.dts if container.format.name == "avi" else frame.pts
@@ -154,18 +168,6 @@ def _timed_frames(
             time = guess if stamp is None else stamp * tick
             first = time if first is None else first
             yield frame, float(time - first)
-
-
-def _matroska_bytes(entry: Entry) -> int:
-    """What its header promises, or 0. FFmpeg takes the end of a cut file for that of the video."""
-    with entry.open() as file:
-        head = file.read(256)
-    if (at := head.find(b"\x18\x53\x80\x67") + 4) < 4 or at == len(head):  # the segment's id
-        return 0
-    width = 9 - head[at].bit_length()
-    unknown = 2 ** (7 * width) - 1
-    size = int.from_bytes(head[at : at + width], "big") & unknown
-    return 0 if size == unknown else at + width + size
 
 
 def _local_entry(path: Path) -> Entry:

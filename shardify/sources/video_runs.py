@@ -17,6 +17,7 @@ from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.nal import Inspector, Traits
+from shardify.sources.video_losses import whole_packets
 from shardify.sources.video_tags import untagged_config
 
 if TYPE_CHECKING:
@@ -142,7 +143,7 @@ def _first_frame(
     """All the packets, and the first frame. A trimmed file may begin with some that give none."""
     stream.codec_context.options = error_options(stream.codec_context.name)
     stream.codec_context.thread_count = 1
-    packets, seen = container.demux(stream), []
+    packets, seen = whole_packets(container, stream), []
     for packet in packets:
         seen.append((packet, bytes(packet)))  # as it is before decoding writes to it
         if frames := decode(stream.codec_context, packet):
@@ -175,8 +176,6 @@ def _pictures(packets: Packets, inspector: Inspector, start: int) -> Iterator[_P
     for packet, data in packets:
         if not data:
             continue
-        if packet.is_corrupt:
-            raise ValueError("it is cut short or corrupt (a packet is incomplete)")
         if packet.pts is None:
             raise ValueError(f"it lacks time stamps; {USE_PNG}")
         shown = packet.pts >= start and not packet.is_discard

@@ -20,9 +20,9 @@ GPS = b"+48.8577+002.2950/"
 CLIP = film(frames=6)
 
 
-def remuxed(*videos, kind="mp4", change=lambda packet: packet, config=lambda data: data):
+def remuxed(*videos, kind="mp4", change=lambda packet: packet, config=lambda data: data, **more):
     out = io.BytesIO()
-    with av.open(out, "w", format=kind) as file:
+    with av.open(out, "w", format=kind, **more) as file:
         file.metadata["location"] = file.metadata["comment"] = GPS.decode()
         sources = [av.open(io.BytesIO(data)) for data in videos]
         streams = [file.add_stream_from_template(each.streams.video[0]) for each in sources]
@@ -79,10 +79,49 @@ def test_one_video_is_a_source(tmp_path):
         convert(tmp_path / "c.mp4", tmp_path / "none")
 
 
+def without_last_packet(data):
+    with av.open(io.BytesIO(data)) as file:
+        return data[: max(packet.pos or 0 for packet in file.demux())]
+
+
+def overwritten(data, box, offset, new):
+    at = data.rindex(box) + offset
+    return data[:at] + new + data[at + len(new) :]
+
+
+@pytest.mark.parametrize("kind", ["matroska", "avi", "mxf", "mpegts"])
+def test_a_cut_file_is_refused(tmp_path, kind):
+    whole = io.BytesIO()
+    with av.open(whole, "w", format=kind) as file:
+        stream = file.add_stream("mpeg2video", 25, width=64, height=48)
+        for pixels in played(CLIP):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        file.mux(stream.encode())
+    whole = whole.getvalue()
+    cut = whole[:-100] if kind == "mpegts" else without_last_packet(whole)
+
+    assert shardify.open(converted(tmp_path / "whole", whole)).scenes == {"clip.mp4": 6}
+    with pytest.raises(ShardifyError, match=r"clip\.mp4: it is cut short"):
+        converted(tmp_path, cut)
+
+
 @pytest.mark.parametrize("video", ["png", "keep"])
-def test_a_cut_matroska_file_is_refused(tmp_path, video):
-    with pytest.raises(ShardifyError, match=r"clip\.mkv: it is cut short"):
-        converted(tmp_path, remuxed(CLIP, kind="matroska")[:-200], video, "clip.mkv")
+def test_an_mp4_that_lacks_listed_frames_is_refused(tmp_path, video):
+    cut = without_last_packet(remuxed(CLIP, options={"movflags": "frag_keyframe+empty_moov"}))
+    third_too_large = overwritten(CLIP, b"stsz", 24, b"\x55")
+
+    with pytest.raises(ShardifyError, match="5 of its 6 frames"):
+        converted(tmp_path / "cut", cut, video)
+    with pytest.raises(ShardifyError, match="2 of its 6 frames"):
+        converted(tmp_path / "damaged", third_too_large, video)
+
+
+def test_an_absurd_count_in_a_header_is_one_bad_scene(tmp_path):
+    write(tmp_path / "in", {"a.mp4": CLIP, "b.mp4": overwritten(CLIP, b"stts", 8, b"\x55")})
+
+    dataset = convert(tmp_path / "in", tmp_path / "out", skip_bad=True)
+
+    assert shardify.open(dataset).scenes == {"a.mp4": 6}
 
 
 def test_a_playlist_is_not_followed(tmp_path):

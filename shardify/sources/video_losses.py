@@ -1,0 +1,80 @@
+"""Whether a video still has all that its container promises. A ValueError says what it lacks.
+
+FFmpeg takes the end of a cut file, or a sample that it cannot find, for the end of the video.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shardify.sources.files import Entry
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.packet import Packet
+    from av.video import VideoStream
+
+HEAD_BYTES = 256
+MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+MXF_HEADER = bytes.fromhex("060e2b34020501010d0102010102")
+TRANSPORT_PACKET_BYTES = 188, 192, 204
+TAKE_THE_REST = "to take what is left, rewrite it with `ffmpeg -i IN -c copy OUT`"
+
+
+def check_length(entry: Entry, container: "InputContainer") -> None:
+    """An mp4 states none, but lists its frames."""
+    with entry.open() as file:
+        head = file.read(HEAD_BYTES)
+    kind = container.format.name.partition(",")[0]
+    promised = {"matroska": _matroska_bytes, "avi": _avi_bytes, "mxf": _mxf_bytes}
+    is_short = kind in promised and entry.size < promised[kind](head)
+    ends_in_a_packet = kind == "mpegts" and all(entry.size % n for n in TRANSPORT_PACKET_BYTES)
+    if is_short or ends_in_a_packet:
+        raise ValueError(f"it is cut short; {TAKE_THE_REST}")
+
+
+def is_mp4(container: "InputContainer") -> bool:
+    return "mp4" in container.format.name
+
+
+def check_count(found: int, promised: int) -> None:
+    if found < promised:
+        raise ValueError(
+            f"it is cut short or corrupt (it has {found} of its {promised} frames); {TAKE_THE_REST}"
+        )
+
+
+def whole_packets(
+    container: "InputContainer", stream: "VideoStream"
+) -> Iterator["Packet[VideoStream]"]:
+    count = 0
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            raise ValueError("it is cut short or corrupt (a packet is incomplete)")
+        count += bool(packet.size) or packet.dts is not None  # the last only drains the decoder
+        yield packet
+    if is_mp4(container):  # only now, since each fragment adds to the index
+        check_count(count, len(stream.index_entries))
+
+
+def _matroska_bytes(head: bytes) -> int:
+    if (at := head.find(MATROSKA_SEGMENT) + 4) < 4 or at == len(head):
+        return 0
+    width = 9 - head[at].bit_length()
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(head[at : at + width], "big") & unknown
+    return 0 if size == unknown else at + width + size
+
+
+def _avi_bytes(head: bytes) -> int:
+    """Of its first part, which is about a gigabyte at most."""
+    size = int.from_bytes(head[4:8], "little")
+    return 0 if size == 2**32 - 1 else size
+
+
+def _mxf_bytes(head: bytes) -> int:
+    """Where its footer starts, or 0 if its writer did not know."""
+    if not head.startswith(MXF_HEADER):
+        return 0
+    length_bytes = 1 + (head[16] & 0x7F if head[16] & 0x80 else 0)
+    at = 16 + length_bytes + 24  # after the versions, the grid, and two other places
+    return int.from_bytes(head[at : at + 8], "big")
