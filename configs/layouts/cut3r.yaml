@@ -26,6 +26,7 @@ depth:
 variants:
   3d-ken-burns:
     credit: {title: 3D Ken Burns}
+    scenes: "**/{place}{,-flying,-walking}"
     intrinsics: {pixel_centres: half-integer}
     pose: none
     depth: {file: "depth/{frame}.exr", unit: 0.001, unknown_from: 20000}
@@ -70,6 +71,7 @@ variants:
 
   hoi4d:
     credit: {title: HOI4D}
+    scenes: "**/*_S{place}_s*"  # the room
     pose: none
     metric: true
     synthetic: false
@@ -88,6 +90,7 @@ variants:
 
   irs:
     credit: {title: IRS}
+    scenes: "**/{place}{,_*}"  # the rest of a name is its lighting
     intrinsics: {pixel_centres: half-integer}
     pose: none
     depth: {unknown_from: 200}
@@ -189,7 +192,7 @@ variants:
 
   tartanair:
     credit: {title: TartanAir, license: cc-by-4.0}
-    scenes: "**/{place}/*/*"
+    scenes: "**/{place}{,_night,_winter,2}/*/*"
     rgb: "{frame}_rgb.png"
     intrinsics: {file: "{frame}_cam.npz", key: camera_intrinsics, pixel_centres: half-integer}
     pose: {file: "{frame}_cam.npz", key: camera_pose}

@@ -76,6 +76,7 @@ variants:
   megadepth:
     credit: {title: MegaDepth}
     scenes: "**/{place}/*"
+    splits: {train: "*", val: [0015/*, 0022/*]}  # the two that benchmarks test on
     metric: false
     synthetic: false
     ordered: false

@@ -67,7 +67,7 @@ DUST3R = {
     "blendedmvs": side_by_side("5a3c", "s", ".jpg", ".exr", ".npz", keys=R_AND_T),
     "co3d": CO3D,
     "habitat": Written("hm3d/house", "ms", "0007_#.jpeg", "0007_#_depth.exr", "0007_#_camera_params.json", ("camera_intrinsics", *R_AND_T[1:]), scene="hm3d/house/0007", place="house"),
-    "megadepth": side_by_side("0001/0", "", ".jpg", ".exr", ".npz", keys=CAM2WORLD, names=("1_o.jpg", "2_b.jpg", "10_o.jpg"), place="0001"),
+    "megadepth": side_by_side("0022/0", "", ".jpg", ".exr", ".npz", keys=CAM2WORLD, names=("1_o.jpg", "2_b.jpg", "10_o.jpg"), split="val", place="0022"),
     "scannetpp": Written("0a5c", "m", "images/#.jpg", "depth/#.png", TABLE, K=K, per_metre=1000, names=("DSC01", "DSC02", "frame_000010")),
     "staticthings3d": side_by_side("TRAIN/A/0000/left", "so", "_clean.jpg", ".exr", ".npz", keys=CAM2WORLD, place="TRAIN/A/0000"),
     "waymo": side_by_side("segment-1.tfrecord", "mo", "_2.jpg", "_2.exr", "_2.npz", keys=CAM2WORLD, scene="segment-1.tfrecord_2", place="segment-1.tfrecord"),
@@ -75,16 +75,16 @@ DUST3R = {
 }
 CUT3R = {
     **{name: tree for name, tree in DUST3R.items() if name not in ("habitat", "staticthings3d")},
-    "3d-ken-burns": Written("asdf-flying", "s", depth="depth/#.exr", keys=NO_POSE, K=K, per_metre=1000, unknown=20001),
+    "3d-ken-burns": Written("asdf-flying", "s", depth="depth/#.exr", keys=NO_POSE, K=K, per_metre=1000, unknown=20001, place="asdf"),
     "arkitscenes-highres": replace(ARKIT, folder="Validation/7", depth="highres_depth/#.png", split="val"),
     "bedlam": Written("20221010_gym_seq_000001", "mso", K=K, unknown=201, place="20221010_gym"),
     "cop3d": replace(CO3D, depth=None),
     "dl3dv": Written("1K/0a1b/dense", "o", keys=("intrinsic", "pose"), K=K, masks=SKY | {"bad": "outlier_mask/#.png"}),
     "dynamic-replica": Written("valid/0cde/left", "mso", K=K, names=("0.0", "0.06666", "0.1"), split="val", place="valid/0cde"),
     "eden": Written("0001_clear", "ms", keys=NO_POSE, place="0001"),
-    "hoi4d": Written("ZY1_H1_C1", "mo", keys=NO_POSE),
+    "hoi4d": Written("ZY1_H1_C1_N19_S100_s02_T1", "mo", keys=NO_POSE, place="100"),
     "hypersim": side_by_side("ai_001_001/cam_00", "mso", "_rgb.png", "_depth.npy", "_cam.npz", K=K, unknown=np.nan, place="ai_001_001"),
-    "irs": Written("Home_1", "ms", keys=NO_POSE, K=K, unknown=201),
+    "irs": Written("Home/Loft_Night_BL2", "ms", keys=NO_POSE, K=K, unknown=201, place="Loft"),
     "mapfree": Written("s00001/dense1", "mo", JPG, keys=("intrinsic", "pose"), K=K, masks={"sky": "sky_mask/#.jpg"}, place="s00001"),
     "matterport3d": Written("17DR", "m"),
     "mvimgnet": Written("0_abc", "o", JPG, None, K=K),
@@ -96,7 +96,7 @@ CUT3R = {
     "smartportraits": Written("rec", "mo", keys=NO_POSE),
     "spring": Written("0001", "mso"),
     "synscapes": Written("", "ms", keys=NO_POSE, masks=SKY, split="train", scene="tree"),
-    "tartanair": side_by_side("ocean/Easy/P000", "mso", "_rgb.png", "_depth.npy", "_cam.npz", keys=LONG_KEYS, K=K, sky=1000, place="ocean"),
+    "tartanair": side_by_side("seasonsforest_winter/Easy/P000", "mso", "_rgb.png", "_depth.npy", "_cam.npz", keys=LONG_KEYS, K=K, sky=1000, place="seasonsforest"),
     "uasol": Written("Alumns", "mo", unknown=20),
     "unrealstereo4k": side_by_side("00003/1", "mso", "_rgb.png", "_depth.npy", ".npz", keys=CAM2WORLD, sky=1000, place="00003"),
     "urbansyn": Written("", "ms", keys=NO_POSE, masks=SKY, split="train", scene="tree"),
@@ -153,7 +153,7 @@ def flags_of(info):
 
 
 @pytest.mark.parametrize("name", TREES)
-def test_processed_folders_give_the_true_geometry(name, tmp_path):
+def test_processed_folders_give_the_true_geometry(name, tmp_path, caplog):
     tree = TREES[name]
     write_tree(tmp_path / "tree", name, tree)
 
@@ -163,6 +163,7 @@ def test_processed_folders_give_the_true_geometry(name, tmp_path):
     assert data.scenes == {tree.scene or tree.folder: FRAMES}
     assert (flags_of(scene.info), scene.info.split_id) == (tree.flags, tree.place)
     assert tree.split in (None, scene.group.split)
+    assert "several splits" not in caplog.text
     assert ("depth" in data.fields) == bool(tree.depth)
     sky = TOP_ROW & bool(tree.sky or "sky" in tree.masks)
     holes = sky | TOP_ROW & bool(tree.unknown) | LEFT_COLUMN & ("bad" in tree.masks)

@@ -35,7 +35,7 @@ def compiled(pattern: str, folders: str = "") -> re.Pattern[str]:
 
     A ValueError says what is wrong with a pattern.
     """
-    if len(_TOKEN.findall(f"{folders}/{pattern}")) > MAX_WILDCARDS:
+    if len(re.findall(r"\*+|[?{]", f"{folders}/{pattern}")) > MAX_WILDCARDS:
         raise ValueError(f"it has more than {MAX_WILDCARDS} wildcards and placeholders")
     seen: set[str] = set()
     above = "".join(
@@ -58,8 +58,8 @@ def _expression(name: str, seen: set[str]) -> str:
             pieces.append("[^/]*" if token == "*" else "[^/]")
         elif token.startswith("**"):
             raise ValueError("`**` stands only for whole folders, and only in `scenes`")
-        elif "," in token and is_plain(token[1:-1]):
-            choices = (re.escape(choice.strip()) for choice in token[1:-1].split(","))
+        elif "," in token:
+            choices = (_expression(choice.strip(), seen) for choice in token[1:-1].split(","))
             pieces.append(f"(?:{'|'.join(choices)})")
         else:
             raise ValueError(

@@ -19,6 +19,7 @@ log = logging.getLogger("shardify")
 class Splits:
     def __init__(self, layout: Layout, tree: Tree) -> None:
         self._globs = {k: [v] if isinstance(v, str) else v for k, v in layout.splits.items()}
+        self._of_the_rest = {split for split, globs in self._globs.items() if "*" in globs}
         self._key = "splits" if layout.splits else "split_files" if layout.split_files else None
         self._listed: dict[str, set[str]] = defaultdict(set)
         self._doubled: list[str] = []
@@ -34,6 +35,7 @@ class Splits:
         names = {"/".join(own[start:]) for own in parts for start in range(len(own))}
         found = {split for name in names for split in self._listed.get(name, ())}
         found |= {s for s, globs in self._globs.items() if any(matches(n, globs) for n in names)}
+        found = found - self._of_the_rest or found
         if not found:
             raise BadSceneError(
                 f"the layout's `{self._key}` put it in no split; add it, or set `{self._key}` to "
