@@ -81,7 +81,8 @@ variants:
     credit: {title: Hypersim, license: cc-by-sa-3.0}
     scenes: "**/{place}/*"
     rgb: "{frame}_rgb.png"
-    intrinsics: {file: "{frame}_cam.npz", pixel_centres: half-integer}
+    # Many of its lenses are shifted.
+    intrinsics: {file: "{frame}_cam.npz", pixel_centres: half-integer, for_pictures: as-stored}
     pose: {file: "{frame}_cam.npz"}
     depth: {file: "{frame}_depth.npy"}
     metric: true

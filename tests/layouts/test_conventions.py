@@ -218,3 +218,18 @@ def test_depth_without_a_scale_may_be_any_size(tmp_path):
     )
 
     assert_true(converted(tmp_path, metric=False)["a", 0], 0, z=depth(0) * 1e5)
+
+
+@pytest.mark.parametrize("factor", [2, 0.5])
+def test_a_k_for_other_pictures_is_refused_or_scaled(factor, tmp_path):
+    scene, larger = write_scene(tmp_path / "tree/a", range(1)), K * [[factor], [factor], [1]]
+    write(scene / "other.txt", larger)
+    keys = {"file": "other.txt", "key": "none", "rows": "single"}
+    size = f"{W * factor:.0f}x{H * factor:.0f}"
+
+    with pytest.raises(ShardifyError, match="16 x 12 pixels, but its K is centred as for about"):
+        converted(tmp_path, intrinsics=keys)
+    scaled = converted(tmp_path, "scaled", intrinsics=keys | {"for_pictures": size})
+    assert_true(scaled["a", 0], 0)
+    cropped = converted(tmp_path, "cropped", intrinsics=keys | {"for_pictures": "as-stored"})
+    np.testing.assert_allclose(cropped["a", 0]["K"], larger, rtol=1e-6)

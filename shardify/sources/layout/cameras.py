@@ -11,6 +11,7 @@ from shardify.lenses import LENSES
 from shardify.sources.base import Camera, intrinsics, scale_intrinsics
 from shardify.sources.layout.tables import MATRICES, columns_of
 from shardify.sources.layout.vocabulary import (
+    AS_STORED,
     PINHOLE,
     Distortion,
     Intrinsics,
@@ -18,6 +19,7 @@ from shardify.sources.layout.vocabulary import (
     Numbers,
     Pose,
 )
+from shardify.sources.photos import LEAST_RESIZING, resized_camera
 from shardify.sources.poses import OPENGL_AXES, in_our_axes, inverted, pose_of_quaternion
 
 Named = Mapping[str, float]
@@ -34,6 +36,7 @@ POSE_FORMS = {
 }
 LAST_ROW_TOLERANCE = 1e-4
 NORMALISED_FOCAL_LENGTH = 10
+ALIKE_FACTORS = 1.2
 
 
 def check_columns(layout: Layout, section: Numbers, columns: Collection[str]) -> None:
@@ -50,6 +53,8 @@ def check_columns(layout: Layout, section: Numbers, columns: Collection[str]) ->
             )
         if len(given.intersection(SIZE)) == 1:
             raise ValueError("name both `width` and `height`, or neither")
+        if section.for_pictures and given.issuperset(SIZE):
+            raise ValueError("`width height` and `for_pictures` exclude each other; drop one")
     elif isinstance(section, Distortion):
         optional = list(_coefficients(layout.intrinsics.lens if layout.intrinsics else PINHOLE))
         forms = {name: [] for name in optional[:1] if given}
@@ -87,14 +92,16 @@ def lens_of(section: Intrinsics, numbers: Named) -> tuple[Camera, Size | None]:
         raise ValueError("its K is stored by columns; in `numbers`, write 3x3-by-columns")
     if section.pixel_centres == "integer":
         K[:2, 2] += 0.5
-    size = (round(numbers["height"]), round(numbers["width"])) if "width" in numbers else None
+    size = _size_of(section, numbers)
     if section.lens == PINHOLE:
         return Camera(K, np.zeros(4)), size
     coefficients = [numbers.get(name, 0.0) for name in _coefficients(section.lens)]
     return Camera(K, np.array(coefficients), lens=section.lens), size
 
 
-def for_picture(camera: Camera, section: Intrinsics | None, size: Size) -> Camera:
+def for_picture(
+    camera: Camera, section: Intrinsics | None, meant_for: Size | None, size: Size
+) -> Camera:
     if section is None or camera.K is None:
         return camera
     K = np.asarray(camera.K)
@@ -104,9 +111,29 @@ def for_picture(camera: Camera, section: Intrinsics | None, size: Size) -> Camer
             f"its focal length is {K[0, 0]:g}, which is {'not ' * is_normalised}in pixels; "
             "correct `intrinsics.pixel_centres`, where normalised means shares of the picture"
         )
-    if section.pixel_centres != "normalised":
-        return camera
-    return replace(camera, K=scale_intrinsics(K, np.array(size[::-1])))
+    if section.pixel_centres == "normalised":
+        camera = replace(camera, K=scale_intrinsics(K, np.array((meant_for or size)[::-1])))
+    elif not meant_for and section.for_pictures != AS_STORED:
+        _check_scale(K, size)
+    return resized_camera(camera, meant_for or size, size)
+
+
+def _check_scale(K: Floats, size: Size) -> None:
+    """A K for larger or smaller pictures has its centre off by one factor on both axes."""
+    least, most = sorted(2 * K[:2, 2] / size[::-1])
+    if most < ALIKE_FACTORS * least and (least > LEAST_RESIZING or most < 1 / LEAST_RESIZING):
+        raise ValueError(
+            f"it has {size[1]} x {size[0]} pixels, but its K is centred as for about "
+            f"{2 * K[0, 2]:.0f} x {2 * K[1, 2]:.0f}. In `intrinsics.for_pictures`, give the size "
+            f"that K is for, as in 1920x1080; or {AS_STORED}, if the pictures are cropped so"
+        )
+
+
+def _size_of(section: Intrinsics, numbers: Named) -> Size | None:
+    if section.for_pictures and section.for_pictures != AS_STORED:
+        width, height = map(int, section.for_pictures.split("x"))
+        return height, width
+    return (round(numbers["height"]), round(numbers["width"])) if "width" in numbers else None
 
 
 def pose_of(section: Pose, numbers: Named) -> Floats:

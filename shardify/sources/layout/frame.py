@@ -27,11 +27,11 @@ MAX_ASPECT_ERROR = 0.05
 def read_frame(
     layout: Layout, files: Mapping[str, Entry], camera: Camera, size: Size | None, factor: float
 ) -> Frame:
-    """`files` are by the layout's keys. `factor` is the frame's `depth.times`."""
+    """`files` are by the layout's keys. `camera` is for `size`, and `factor` is `depth.times`."""
     origin = files["rgb"].place
     with reading(origin):
         picture = read_picture(files["rgb"].read())
-        camera = for_picture(camera, layout.intrinsics, picture.size)
+        camera = for_picture(camera, layout.intrinsics, size, picture.size)
     masks = {}
     for name in layout.masks.patterns:
         if entry := files.get(f"masks.{name}"):
@@ -42,12 +42,10 @@ def read_frame(
     if layout.depth and (entry := files.get("depth")):
         with reading(entry.place), np.errstate(all="ignore"):
             stored = _of_same_view(_stored_depth(layout, layout.depth, entry.read()), picture.size)
-            if layout.depth.measures == "ray":
-                scale = factor * _z_of_rays(camera, stored.shape, picture.size)
-                arrays["depth"] = _depth(layout.depth, stored, masks, scale)
-            else:
-                arrays["depth"] = _depth(layout.depth, stored, masks, factor)
-    return Frame(picture.rgb, camera, arrays, size=size, origin=origin)
+            is_ray = layout.depth.measures == "ray"
+            scale = factor * _z_of_rays(camera, stored.shape, picture.size) if is_ray else factor
+            arrays["depth"] = _depth(layout.depth, stored, masks, scale)
+    return Frame(picture.rgb, camera, arrays, origin=origin)
 
 
 def _of_same_view(array: Array, picture: Size) -> Array:

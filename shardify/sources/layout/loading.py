@@ -135,9 +135,11 @@ def _is_none(value: object) -> bool:
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and None in value.values():
         return "a mapping (put a pattern that starts with { in quotes)"
-    return "such a list" if isinstance(value, list) else repr(value)
+    if isinstance(value, dict | list):
+        return "such a list" if isinstance(value, list) else "such a mapping"
+    return repr(value)
 
 
 def _spelled(value: Any, hint: Any) -> Any:

@@ -185,9 +185,9 @@ class _Reader:
         # Depth that lacks its mask, its scale or its rays would be a wrong label.
         needed = {"depth.times", *(f"masks.{name}" for name in DEPTH_MASKS)} & self._paths.keys()
         is_ray = self._layout.depth and self._layout.depth.measures == "ray"
-        if (needed - files.keys() - rows.keys() or (is_ray and camera.K is None)) and files.pop(
-            "depth", None
-        ):
+        is_lacking = needed - files.keys() - rows.keys() or (is_ray and camera.K is None)
+        if is_lacking and "depth" in files:
+            del files["depth"]
             self._workspace.note_gap("Frames whose depth is therefore left out", files["rgb"].place)
         factor = rows["depth.times"].numbers["factor"] if "depth.times" in rows else 1.0
         return partial(read_frame, self._layout, files, camera, size, factor)

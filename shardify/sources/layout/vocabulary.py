@@ -23,6 +23,14 @@ Unit = Annotated[
         "data with no scale, give 1",
     ),
 ]
+AS_STORED = "as-stored"
+PictureSize = Annotated[
+    str,
+    Meta(
+        pattern=rf"^([1-9][0-9]{{0,5}} ?x ?[1-9][0-9]{{0,5}}|{AS_STORED})$",
+        description=f"Give the width and height that K is for, as in 1920x1080, or {AS_STORED}",
+    ),
+]
 Rows = Literal["single", "numbered-from-0", "numbered-from-1", "listed"]
 ROWS_ADVICE = (
     "Say which frame each row is for. Choose from numbered-from-0 or numbered-from-1 (the first "
@@ -67,6 +75,7 @@ class Intrinsics(Numbers, frozen=True, kw_only=True):
         str,
         Meta(description="Choose from pinhole (no distortion), opencv, fisheye, eucm, division"),
     ]
+    for_pictures: PictureSize | None = None
 
 
 class Distortion(Numbers, frozen=True, kw_only=True):
@@ -195,7 +204,7 @@ class Layout(Section, frozen=True, kw_only=True):
     mixed_sizes: Annotated[bool, Meta(description="Choose from true, false")] = False
     splits: Annotated[
         dict[str, str | Texts],
-        Meta(description='Give globs of scenes by split, as in {train: "Training/*"}'),
+        Meta(description='Give globs of scenes by split, in quotes: {train: "a/*", val: ["007"]}'),
     ] = {}
     split_files: Annotated[
         dict[str, str], Meta(description="Give lists of scenes by split, as in {val: val.txt}")
