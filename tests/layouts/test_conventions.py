@@ -233,3 +233,13 @@ def test_a_k_for_other_pictures_is_refused_or_scaled(factor, tmp_path):
     assert_true(scaled["a", 0], 0)
     cropped = converted(tmp_path, "cropped", intrinsics=keys | {"for_pictures": "as-stored"})
     np.testing.assert_allclose(cropped["a", 0]["K"], larger, rtol=1e-6)
+
+
+@pytest.mark.parametrize("fields", ["rgb", "rgb,ignore"])
+def test_a_mask_beside_its_picture_is_no_frame(fields, tmp_path):
+    scene = write_scene(tmp_path / "tree/a", range(1))
+    write(scene / "rgb/0_mask.png", TOP_ROW)
+    write(scene / "rgb/lens.png", ~LEFT_COLUMN)
+
+    masks = {"ignore": "rgb/{frame}_mask.png", "keep": "rgb/lens.png"}
+    assert converted(tmp_path, options={"fields": fields}, masks=masks).scenes == {"a": 1}

@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from shardify.sources.base import SourceError
@@ -95,6 +95,19 @@ class Finder:
         if start not in self._listed:
             self._listed[start] = self._list(folder, rest, names)
         return self._listed[start].get(tuple(scene.named[name] for name in names), {})
+
+    def without_maps(self, scene: Found, patterns: Iterable[str]) -> Found:
+        """`{frame}.png` also fits `7_mask.png`, which is no picture if it is frame 7's mask."""
+        maps = {
+            path
+            for pattern in patterns
+            for frame, paths in self.matches(pattern, scene).items()
+            if frame == ALL_FRAMES or frame in scene.pictures
+            for path in paths
+            if path not in scene.pictures.get(frame, ())
+        }
+        pictures = {f: [p for p in paths if p not in maps] for f, paths in scene.pictures.items()}
+        return replace(scene, pictures={f: paths for f, paths in pictures.items() if paths})
 
     def _list(self, folder: str, rest: str, names: Sequence[str]) -> dict[tuple[str, ...], Matches]:
         expression, skipped = compiled(rest), len(folder) + bool(folder)

@@ -64,10 +64,12 @@ class LayoutSource(Source):
 
     def scenes(self, request: Request) -> Iterator[Scene]:
         tree = Tree.listed(self._store, self._files)
-        found = find_scenes(tree, self._layout)
+        finder, others = Finder(tree), self._layout.patterns.values()
+        found = [finder.without_maps(scene, others) for scene in find_scenes(tree, self._layout)]
+        found = [scene for scene in found if scene.pictures]
         if not found and not tree.broken:
             raise no_pictures(tree, self._layout)
-        finder, splits = Finder(tree), Splits(self._layout, tree)
+        splits = Splits(self._layout, tree)
         patterns = {k: p for k, p in self._layout.patterns.items() if _is_wanted(k, request)}
         matches = [{k: _matches(finder, p, scene) for k, p in patterns.items()} for scene in found]
         for key in (key for key in patterns if key != "neighbours"):
