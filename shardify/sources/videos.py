@@ -1,6 +1,7 @@
 """Videos from phones and cameras. Each is a scene with time stamps, and with unknown cameras."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -46,12 +47,13 @@ class Videos(Release):
             stem, (stored,) = posixpath.splitext(name)[0], own.stored_files()
             return Scene(
                 name,
-                partial(_frames, own, path),
+                partial(_frames, own, path, TIME in request.fields),
                 (*BASE_FIELDS, TIME),
-                split_id=stem,
+                split_id=_recording(stem),
+                alias=stem,
                 files=[FileInfo(path, entry.size, stored.modified, stored.version)],
                 scratch_bytes=0 if entry.file else entry.size,
-                **(_expected(entry) if request.selects(name, stem) else {}),
+                **(_expected(entry) if request.selects(name, stem, _recording(stem)) else {}),
             )
 
         return [*each(self.store, scene, entries), *tree.unlisted_scenes()]
@@ -59,6 +61,12 @@ class Videos(Release):
 
 def _is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
+
+
+def _recording(stem: str) -> str:
+    """What an iPhone's edited copy shares with its original, and a GoPro's chapters."""
+    stem = re.sub(r"\bIMG_E(?=\d{4}$)", "IMG_", stem)
+    return re.sub(r"\b(G[HX])\d\d(?=\d{4}$)", r"\g<1>01", stem)
 
 
 def _printable(path: str) -> str:
@@ -76,7 +84,14 @@ def _expected(entry: Entry) -> dict[str, Any]:
     return {"expected_frames": 1 + entry.size // USUAL_FRAME_BYTES}
 
 
-def _frames(tree: Tree, path: str, workspace: Workspace) -> Iterator[Frame]:
+def _frames(tree: Tree, path: str, is_timed: bool, workspace: Workspace) -> Iterator[Frame]:
+    latest = 0.0
     with seekable(tree.entry(path, workspace), workspace) as video:
-        for picture in video_pictures(video, workspace, square_pixels=True):
+        for number, picture in enumerate(video_pictures(video, workspace, square_pixels=True)):
+            if is_timed and picture.time_s < latest:
+                raise BadSceneError(
+                    f"{video.place}: its time stamps go backwards at frame {number}; encode it "
+                    "anew, or leave the times out with --fields rgb,camera"
+                )
+            latest = picture.time_s
             yield Frame(picture, Camera(None, None), {TIME: np.float64(picture.time_s)})

@@ -124,6 +124,25 @@ def test_an_absurd_count_in_a_header_is_one_bad_scene(tmp_path):
     assert shardify.open(dataset).scenes == {"a.mp4": 6}
 
 
+def test_times_that_go_backwards_are_refused_if_they_are_wanted(tmp_path):
+    def in_decoding_order(packet):
+        packet.pts = packet.dts = packet.dts + 2 * packet.duration
+        return packet
+
+    with pytest.raises(ShardifyError, match="time stamps go backwards"):
+        converted(tmp_path, remuxed(CLIP, change=in_decoding_order))
+    dataset = convert(tmp_path / "in", tmp_path / "out", fields="rgb,camera")
+    np.testing.assert_array_equal(field(dataset, "clip.mp4", "rgb"), played(CLIP))
+
+
+def test_the_files_of_one_recording_share_a_split(tmp_path):
+    names = "a/GX010007.MP4", "a/GX020007.MP4", "a/GX010008.MP4", "IMG_0001.MOV", "IMG_E0001.mov"
+    dataset = convert(write(tmp_path / "in", dict.fromkeys(names, CLIP)), tmp_path / "out")
+
+    ids = {scene.info.name: scene.info.split_id for scene in shardify.open(dataset).dataset.scenes}
+    assert [ids[name] for name in names] == ["a/GX010007"] * 2 + ["a/GX010008"] + ["IMG_0001"] * 2
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "in", {"a.mp4": CLIP, "list.mp4": b"ffconcat version 1.0\nfile a.mp4\n"})
 
