@@ -53,7 +53,7 @@ variants:
       unit: 1/65535
       times: {file: "images/frame{frame}.npz", key: maximum_depth}
     masks: {foreground: "masks/frame{frame}.png", light_from: 26}
-    split_files: {train: selected_seqs_train.json, test: selected_seqs_test.json}
+    # No split_files: the script's lists for train and for test name the same sequences.
     metric: false
     synthetic: false
     ordered: true

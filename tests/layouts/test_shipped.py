@@ -61,7 +61,7 @@ SKY, TABLE = {"sky": "sky_mask/#.png"}, "scene_metadata.npz"
 TIMES = ("7_99.9", "7_100.25", "7_100.5")
 # fmt: off
 ARKIT = Written("Training/7", "mo", "vga_wide/#.jpg", "lowres_depth/#.png", TABLE, per_metre=1000, names=TIMES, split="train")
-CO3D = Written("apple/1_2_3", "o", "images/frame#.jpg", "depths/frame#.jpg.geometric.png", "images/frame#.npz", LONG_KEYS, per_metre=65535 / 5, masks={"foreground": "masks/frame#.png"}, split="test")
+CO3D = Written("apple/1_2_3", "o", "images/frame#.jpg", "depths/frame#.jpg.geometric.png", "images/frame#.npz", LONG_KEYS, per_metre=65535 / 5, masks={"foreground": "masks/frame#.png"}, split="train")
 DUST3R = {
     "arkitscenes": ARKIT,
     "blendedmvs": side_by_side("5a3c", "s", ".jpg", ".exr", ".npz", keys=R_AND_T),
