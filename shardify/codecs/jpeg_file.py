@@ -49,7 +49,7 @@ def without_scans(data: bytes | memoryview) -> tuple[bytes, Size] | None:
 def _scan_ends(view: memoryview) -> Ints:
     """The places of the markers that would end a scan. In one, 0xFF is written as 0xFF00."""
     numbers = np.frombuffer(view, np.uint8)
-    places = np.flatnonzero(numbers[:-1] == MARKER)
-    kinds = numbers[places + 1]
-    ends: Ints = places[(kinds != 0) & (kinds & 0xF8 != RESTARTS)]
+    is_marker = numbers[:-1] == MARKER
+    (places,) = np.logical_and(is_marker, numbers[1:], out=is_marker).nonzero()
+    ends: Ints = places[numbers[places + 1] & 0xF8 != RESTARTS]
     return ends

@@ -24,6 +24,8 @@ GroupWork = Callable[[GroupPlan, Workers], object]
 
 MAX_GROUPS_AT_ONCE = 16
 RAY_TASK_CORES = 4
+LARGE_BLOCK_BYTES = 2**23
+"""Once it has freed one, glibc reuses the memory of smaller ones, and need not page it in anew."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def start_workers(
     threads: int, groups_at_once: int = 1, advance: Callable[[int], None] = lambda _: None
 ) -> Iterator[Workers]:
     """Threads suffice: inflating, decoding, deflating and hashing all release the GIL."""
+    bytes(LARGE_BLOCK_BYTES)
     stop = threading.Event()
     with stoppable_pool(threads, stop, "shardify-encode") as pool:
         try:

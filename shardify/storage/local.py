@@ -1,13 +1,14 @@
 """A folder on a local or network file system."""
 
 import fcntl
+import io
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from shardify.common.errors import BusyError, MissingFileError, StorageError
 from shardify.common.settings import format_size
@@ -16,6 +17,7 @@ from shardify.storage.process import PerProcess
 
 PARTIAL_SUFFIX = ".partial"
 """Ends the name of a file that is being written, or whose writer was killed."""
+WRITTEN_BEHIND = 2**23
 
 
 class LocalStore(Store):
@@ -87,7 +89,7 @@ class LocalStore(Store):
         with self._explained(path, "write"):
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with partial.open("wb") as file:
+                with io.BufferedWriter(_EagerFile(partial, "wb")) as file:
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
@@ -176,6 +178,20 @@ class LocalStore(Store):
                 f"Cannot {action} {self.locate(path)}: {error.strerror or error}. "
                 "Check the path, its permissions and the free space, then try again."
             ) from error
+
+
+class _EagerFile(io.FileIO):
+    """Sends its bytes to the disk as they come, so that the sync at its end has little to do."""
+
+    _sent = _unsent = 0
+
+    def write(self, data: Any, /) -> int:
+        self._unsent += (count := super().write(data))
+        if self._unsent >= WRITTEN_BEHIND and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # Linux starts writing such pages, and drops only clean ones
+                os.posix_fadvise(self.fileno(), self._sent, self._unsent, os.POSIX_FADV_DONTNEED)
+            self._sent, self._unsent = self._sent + self._unsent, 0
+        return count
 
 
 class _Descriptor:
