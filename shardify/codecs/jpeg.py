@@ -1,10 +1,11 @@
 """JPEG pictures. Pixels are taken as they are stored: an EXIF rotation is never applied."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 import numpy as np
 import simplejpeg
@@ -17,10 +18,18 @@ from shardify.common.limits import check_frame_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.JpegImagePlugin import JpegImageFile
 
 SIGNATURE = b"\xff\xd8\xff"
 DEFAULT_QUALITY = 95
 MAX_SIDE = 65_500
+_END = b"\xff\xd9"
+_LATITUDES = (
+    b"Latitude",  # in XMP
+    *(struct.pack(f"{order}HHI", 2, kind, 3) for order in "<>" for kind in (5, 10)),
+)
+"""EXIF's entry is tag 2, with three fractions. It is found even where the tags are damaged."""
+_ABOUT_COLOUR = (b"JFIF", b"Adobe", b"ICC_PROFILE")
 
 
 class Jpeg(FrameCodec):
@@ -110,6 +119,23 @@ def _decoded_size(data: bytes | memoryview) -> Size:
     return height, width
 
 
+def without_position(data: bytes) -> tuple[bytes, Size]:
+    """With its (H, W). One that says where it was taken loses its tags, and keeps its pixels."""
+    with _opened(data) as image:
+        size, segments = (image.height, image.width), image.applist
+        scan = cast(BinaryIO, image.fp).tell()
+    tags = [body for name, body in segments if name == "APP1"]
+    if not any(mark in body for body in tags for mark in _LATITUDES):
+        return data, size
+    head = data[:scan]
+    for name, body in segments:
+        if not body.startswith(_ABOUT_COLOUR):
+            kind = 0xFE if name == "COM" else 0xE0 + int(name.removeprefix("APP"))
+            head = head.replace(struct.pack(">BBH", 0xFF, kind, len(body) + 2) + body, b"")
+    # What follows its end, such as a second picture or a video, has the position too.
+    return head + b"".join(data[scan:].partition(_END)[:2]), size
+
+
 def decode_jpeg(data: bytes | memoryview) -> Pixels:
     """(H, W, 3), and read-only."""
     with _opened(data) as image:
@@ -132,7 +158,7 @@ def _decoded_into(room: Array, data: memoryview, size: tuple[int, ...]) -> bool:
 
 
 @contextmanager
-def _opened(data: bytes | memoryview) -> Iterator["Image"]:
+def _opened(data: bytes | memoryview) -> Iterator["JpegImageFile"]:
     from PIL.JpegImagePlugin import JpegImageFile
 
     try:
