@@ -54,7 +54,10 @@ def splits_beside(
 
     # The stored scenes that are still listed are split again, and must come out as before.
     listed = {scene.name for scene in scenes}
-    kin = _kin(scenes, [pair for name, pair in stored.items() if name not in listed])
+    settled = [pair for name, pair in stored.items() if name not in listed]
+    if options.split is None:  # but the first may be in `train` for having been alone
+        settled += [pair for pair in stored.values() if pair[1] == "train"][:1]
+    kin = _kin(scenes, settled)
     splits = assign_splits(source, scenes, options).of_scenes
     for number, (scene, id_) in enumerate(zip(scenes, _ids(scenes), strict=True)):
         if id_ not in kin:

@@ -123,7 +123,8 @@ class Captures(Release):
         homes = {found.home for found in captures}
         bad = {_spoiled_by(file, homes): (file.path, error) for file, error in tree.broken.items()}
         chosen = [f for f in captures if _is_chosen(tree, f, request) and f.home not in bad]
-        listed = each(self.store, partial(self._scenes_of, tree, request), chosen)
+        is_alone = tree.is_whole and len(set(map(_place, homes))) == 1
+        listed = each(self.store, partial(self._scenes_of, tree, request, is_alone), chosen)
         outcomes = dict(zip(chosen, listed, strict=True))
         sound = {_place(f.home) for f, outcome in outcomes.items() if isinstance(outcome, list)}
         left_out = []
@@ -141,7 +142,10 @@ class Captures(Release):
             message = "Other versions of a capture left out, for lack of pictures: %d, such as %s."
             log.warning(message, len(left_out), left_out[0])
 
-    def _scenes_of(self, tree: Tree, request: Request, found: Found) -> list[Scene] | BadSceneError:
+    def _scenes_of(
+        self, tree: Tree, request: Request, is_alone: bool, found: Found
+    ) -> list[Scene] | BadSceneError:
+        """A place that `is_alone` is trained on, where a hash might leave `train` empty."""
         try:
             with reading(found.label):
                 capture = self.read(tree, found, None)
@@ -160,7 +164,7 @@ class Captures(Release):
                 name + suffix,
                 partial(_frames, type(self), part, found, suffix, asked),
                 fields=tuple(field for field in request.fields if field in fields),
-                split=held_out or (None if place else "train"),
+                split=held_out or ("train" if is_alone or not place else None),
                 split_id=tree.name_of(place),
                 expected_frames=len(photos),
                 expected_size=capture.size,

@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -174,22 +175,24 @@ def _details(
     frame_of = {photo.number: frame for frame, photo in enumerate(photos)}
     stride = -(-len(photos) // MAX_SIGHTINGS)
     sampled = {photo.number for photo in photos[::stride]} if points else set()
-    seen: dict[int, Array] = {}
     samples: dict[int, Array] = {}
-    for number, image in enumerate(read_images(images, frame_of if covisibility else sampled)):
-        if image.keypoints is not None:
-            matched = image.keypoints[image.keypoints["point"] >= 0]
-            if covisibility:
-                seen[frame_of[number]] = matched["point"].copy()
-            if number in sampled:
-                samples[frame_of[number]] = matched[kept_sightings(len(matched), 1)]
-    has_points = any(map(len, seen.values()))
-    return SceneDetails(
-        neighbours=neighbours_by_points([seen[n] for n in sorted(seen)]) if has_points else None,
-        sightings=_sightings(points, samples, [sizes[p.number] for p in photos])
-        if points
-        else None,
-    )
+
+    def seen(numbers: Container[int]) -> Iterator[tuple[int, Array]]:
+        """One pass serves the neighbours and the `samples`, since a model may weigh gigabytes."""
+        for number, image in enumerate(read_images(images, numbers)):
+            if image.keypoints is not None:
+                matched = image.keypoints[image.keypoints["point"] >= 0]
+                if number in sampled:
+                    samples[frame_of[number]] = matched[kept_sightings(len(matched), 1)]
+                yield frame_of[number], matched["point"]
+
+    neighbours = None
+    if covisibility:
+        neighbours = neighbours_by_points(seen(frame_of), len(photos))
+    else:
+        deque(seen(sampled), maxlen=0)
+    sightings = _sightings(points, samples, [sizes[p.number] for p in photos]) if points else None
+    return SceneDetails(neighbours=neighbours, sightings=sightings)
 
 
 def _sightings(points: Entry, samples: Mapping[int, Array], sizes: Sequence[Size]) -> Array | None:

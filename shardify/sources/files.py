@@ -5,12 +5,12 @@ import gzip
 import io
 import json
 import os
+import posixpath
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePosixPath
 from typing import IO, Any, BinaryIO, NoReturn, TypeVar
 
 import msgspec
@@ -80,7 +80,7 @@ def read_csv(entry: Entry, columns: Iterable[str]) -> list[dict[str, str]]:
 
 def is_clutter(path: str) -> bool:
     """What file managers and download tools leave about."""
-    return any(part.startswith(".") or part == "__MACOSX" for part in path.split("/"))
+    return "/." in f"/{path}" or "/__MACOSX/" in f"/{path}/"
 
 
 def stored_entry(store: Store, file: FileInfo) -> Entry:
@@ -101,10 +101,9 @@ def seekable(entry: Entry, workspace: Workspace) -> Iterator[Entry]:
 
 def member_name(archive: FileInfo, listed: str) -> str | None:
     """The tidy form of a name in any kind of archive. None for clutter."""
-    path = PurePosixPath(listed)
-    if path.is_absolute() or ".." in path.parts:
+    if listed.startswith("/") or "/../" in f"/{listed}/":
         raise BadSceneError(f"{archive.path}: {listed} points outside the archive")
-    return None if is_clutter(str(path)) else str(path)
+    return None if is_clutter(name := posixpath.normpath(listed)) else name
 
 
 def add_member(entries: dict[str, Entry], name: str, entry: Entry, *, is_plain: bool) -> None:

@@ -40,6 +40,7 @@ NGP_MODELS = {
     "ftheta_p1": "ftheta",
 }
 """instant-ngp has a key for each, in place of `camera_model`."""
+_ABSOLUTE = re.compile(r"([A-Za-z]:)?[/\\]")
 _LABEL = re.compile(r"transforms(_train|_val|_test|(?P<undistorted>_undistorted))?\.json")
 
 
@@ -126,10 +127,10 @@ def _read_list(tree: Tree, label: str, workspace: Workspace | None) -> _Listed:
     is_scannetpp = given.test_frames is not None and posixpath.basename(folder) == "nerfstudio"
     inner = SCANNETPP_FOLDERS.get(name) if is_scannetpp else None
     pictures, masks = (joined(folder, each) for each in inner or ("", ""))
-    listed = [_with_suffix(tree, joined(pictures, frame.file_path)) for frame in frames]
+    listed = [_picture_path(tree, pictures, frame.file_path) for frame in frames]
     paths, factor = _available_copies(tree, folder, listed)
     splits = {
-        _with_suffix(tree, joined(pictures, path)): split
+        _picture_path(tree, pictures, path): split
         for split in ("test", "val", None)  # a view that is trained on is not held out
         for path in getattr(given, f"{split or 'train'}_filenames")
     }
@@ -137,7 +138,7 @@ def _read_list(tree: Tree, label: str, workspace: Workspace | None) -> _Listed:
 
     def located(base: str, path: str, copies: str) -> str:
         copy = joined(folder, f"{copies}_{factor}/{posixpath.basename(joined(base, path))}")
-        return copy if copy in tree else joined(base, path)
+        return copy if copy in tree else _path(tree, base, path)
 
     photos: dict[str, Photo] = {}
     camera, is_blender = None, False
@@ -157,11 +158,11 @@ def _read_list(tree: Tree, label: str, workspace: Workspace | None) -> _Listed:
         if frame.depth_file_path:
             maps["depth"] = located(folder, frame.depth_file_path, "depths")
         elif frame.depth_path and given.integer_depth_scale:
-            maps["depth"] = joined(folder, frame.depth_path)
+            maps["depth"] = _path(tree, folder, frame.depth_path)
             read = partial(_scaled_depth, given.integer_depth_scale * MILLIMETRES)
         values = {} if frame.is_bad is None else {"is_bad": frame.is_bad}
         is_blender = not camera.is_in_pixels and name != "transforms.json"
-        held_out = splits.get(listed[number])
+        held_out = splits.get(listed[number], "unlisted" if given.train_filenames else None)
         photos[paths[number]] = Photo(
             paths[number], make_camera, number, maps, values, held_out, read, is_cut_out=is_blender
         )
@@ -181,8 +182,18 @@ def _camera_of(top: Mapping[str, Any], frame: Mapping[str, Any]) -> JsonCamera:
     return parse_camera(values)
 
 
-def _with_suffix(tree: Tree, path: str) -> str:
-    """Blender's files leave it out."""
+def _path(tree: Tree, folder: str, listed: str) -> str:
+    """An absolute path is often another machine's, so its end is sought, with a folder at least."""
+    if not _ABSOLUTE.match(listed):
+        return joined(folder, listed)
+    parts = joined("", listed).split("/")
+    ends = (joined(folder, "/".join(parts[start:])) for start in range(1, len(parts) - 1))
+    return next((path for path in ends if path in tree), joined(folder, listed))
+
+
+def _picture_path(tree: Tree, folder: str, listed: str) -> str:
+    """Blender's files leave its suffix out."""
+    path = _path(tree, folder, listed)
     if path in tree or path.lower().endswith(PICTURE_SUFFIXES):
         return path
     return next((path + end for end in PICTURE_SUFFIXES if path + end in tree), f"{path}.png")

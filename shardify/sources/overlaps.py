@@ -1,6 +1,6 @@
 """A scene's neighbours from what its files say of overlap: a matrix, or shared points."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -21,23 +21,23 @@ def neighbours_by_matrix(matrix: Array, rows: Ints, above: float) -> Array:
         return _table(((frames, np.where(np.isfinite(s), s, 0)) for s in scores), above)
 
 
-def neighbours_by_points(seen: Sequence[Ints]) -> Array:
-    """`seen` are the ids of each frame's points. A pair scores the share that the other sees."""
-    frames = len(seen)
+def neighbours_by_points(seen: Iterable[tuple[int, Ints]], frames: int) -> Array | None:
+    """From each frame's number and points' ids. A pair scores the share that the other sees."""
 
     def keys_of(ids: Ints) -> Ints:
         """With a frame added, one number for each sighting, which sorts them into tracks."""
         return np.unique(ids % ((2**63 - 1) // frames)) * frames
 
-    tracks, filled = np.empty(sum(map(len, seen)), np.int64), 0
-    for frame, keys in enumerate(map(keys_of, seen)):
-        tracks[filled : filled + len(keys)] = keys + frame
-        filled += len(keys)
-    (tracks := tracks[:filled]).sort()
+    sightings, followed_by = bytearray(), {}  # it grows in place, unlike an array
+    for frame, ids in seen:
+        sightings += (keys_of(ids) + frame).data
+        count = min(len(ids), POINTS_FOLLOWED)
+        followed_by[frame] = keys_of(ids[np.arange(count) * len(ids) // max(count, 1)])
+    if not sightings:
+        return None
+    (tracks := np.frombuffer(sightings, np.int64)).sort()
 
-    def shares(own: Ints) -> tuple[Ints, Array]:
-        count = min(len(own), POINTS_FOLLOWED)
-        followed = keys_of(own[np.arange(count) * len(own) // max(count, 1)])
+    def shares(followed: Ints) -> tuple[Ints, Array]:
         count, starts = len(followed), tracks.searchsorted(followed)
         lengths = tracks.searchsorted(followed + frames) - starts
         # Of a long track, every nth viewer stands for n, from a start that differs by point.
@@ -50,7 +50,7 @@ def neighbours_by_points(seen: Sequence[Ints]) -> Array:
         others, places = np.unique(viewers, return_inverse=True)
         return others, np.bincount(places, weights) / max(count, 1)
 
-    return _table(map(shares, seen), LEAST_SHARED_POINTS)
+    return _table((shares(followed_by[frame]) for frame in range(frames)), LEAST_SHARED_POINTS)
 
 
 def _table(scored: Iterable[tuple[Ints, Array]], above: float) -> Array:

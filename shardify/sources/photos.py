@@ -40,7 +40,7 @@ class Photo:
     values: Mapping[str, Any] = field(default_factory=dict)
     """By field."""
     held_out: str | None = None
-    """`val` or `test`, if the capture keeps this view from training."""
+    """`val`, `test` or `unlisted`, if the capture keeps this view from training."""
     read_depth: Callable[[bytes], Array] = read_depth
     is_cut_out: bool = False
     """Whether its format has transparency as a rule, so that the listing can promise `ignore`."""

@@ -25,7 +25,8 @@ ZIPS_PEEKED = 3
 class _Location(NamedTuple):
     stored: FileInfo
     """The file itself, or its zip."""
-    member: str | None = None
+    prefix: str | None = None
+    """Of a zip: what its members' names have in place of its folder."""
 
 
 class Tree:
@@ -39,6 +40,8 @@ class Tree:
         self.store = store
         self.broken: dict[FileInfo, BadSceneError] = {}
         """The zips that could not be listed."""
+        self.is_whole = True
+        """Whether every zip was listed."""
         self._locations = locations
         self._paths = sorted(locations)
 
@@ -58,6 +61,7 @@ class Tree:
         locations |= {file.path: _Location(file) for file in files if not _is_zip(file)}
         tree = cls(store, locations)
         tree.broken = broken
+        tree.is_whole = len(zips) - len(broken) == sum(map(_is_zip, files))
         return tree
 
     @classmethod
@@ -91,7 +95,9 @@ class Tree:
 
     def part(self, paths: Iterable[str]) -> "Tree":
         """Those of `paths` that exist: what one scene keeps, to read them later."""
-        return Tree(self.store, {path: self._locations[path] for path in paths if path in self})
+        # Its own strings, since a million equal ones would weigh as much again.
+        own = (self._paths[bisect_left(self._paths, path)] for path in paths if path in self)
+        return Tree(self.store, {path: self._locations[path] for path in own})
 
     def stored_files(self) -> list[FileInfo]:
         """For `Scene.files`."""
@@ -101,13 +107,13 @@ class Tree:
         """All files, so call it on a `part`. Consecutive scenes of a workspace share their zips."""
         zips: dict[FileInfo, dict[str, Entry]] = {}
         entries = {}
-        for path, (file, member) in self._locations.items():
-            if member is None:
+        for path, (file, prefix) in self._locations.items():
+            if prefix is None:
                 entries[path] = stored_entry(self.store, file)
                 continue
             if file not in zips:
                 zips[file] = self._opened(file, f"zip {len(zips)}", workspace)
-            if member not in zips[file]:
+            if (member := prefix + path.removeprefix(f"{_folder_of(file)}/")) not in zips[file]:
                 raise BadSceneError(f"{file.path} has changed since it was listed")
             entries[path] = zips[file][member]
         return entries
@@ -184,5 +190,6 @@ def _members(store: Store, file: FileInfo) -> dict[str, _Location] | BadSceneErr
         return error
     folder = _folder_of(file)
     own = posixpath.basename(folder) + "/"
-    start = len(own) if all(name.startswith(own) for name in names) else 0
-    return {f"{folder}/{name[start:]}": _Location(file, name) for name in names}
+    prefix = own if all(name.startswith(own) for name in names) else ""
+    paths = (f"{folder}/{name.removeprefix(prefix)}" for name in names)
+    return dict.fromkeys(paths, _Location(file, prefix))

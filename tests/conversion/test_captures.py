@@ -343,10 +343,11 @@ def test_held_out_views_are_neither_trained_on_nor_taken_for_unseen_places(tmp_p
     held_out = {n: s.group.split for n, s in scenes.items() if s.group.split.endswith("_views")}
     assert held_out == {
         "lego/test": "test_views",
+        "own/unlisted": "unlisted_views",
         "own/val": "val_views",
         "room/dslr/test": "test_views",
     }
-    assert [scenes[name].info.frames for name in sorted(scenes)] == [1, 1, 2, 1, 2, 1]
+    assert [scenes[name].info.frames for name in sorted(scenes)] == [1, 1, 1, 1, 1, 2, 1]
     assert member(dest, "own/val/000000.jpg") == jpeg(2)
     assert [name for name, s in scenes.items() if s.info.metric and s.info.frames == 2] == [
         "room/dslr"
@@ -354,6 +355,47 @@ def test_held_out_views_are_neither_trained_on_nor_taken_for_unseen_places(tmp_p
     frames = [shardify.open(dest)["room/dslr", frame] for frame in (0, 1)]
     assert [bool(frame["is_bad"]) for frame in frames] == [False, True]
     np.testing.assert_array_equal(frames[0]["ignore"], ~left_half())
+
+
+@pytest.mark.parametrize("files", [within("e", made.nerfstudio()), {"e.zip": made.nerfstudio()}])
+def test_a_lone_capture_is_trained_on_and_stays_so_as_others_are_added(files, tmp_path):
+    def splits(dest):
+        return {scene.info.name: scene.group.split for scene in Dataset(dest).scenes}
+
+    source = write(tmp_path / "in", files)
+    assert splits(convert(source, tmp_path / "out")) == {"e": "train"}
+
+    for name in ("a1", "b"):
+        convert(write(source, {f"{name}.zip": made.nerfstudio()}), tmp_path / "out", add=True)
+
+    assert splits(tmp_path / "out") == {"e": "train", "a1": "val", "b": "train"}
+    assert splits(convert(source, tmp_path / "chosen", scenes="e")) == {"e": "test"}
+
+
+@pytest.mark.parametrize("folder", ["/home/me/cap/images/", "D:\\cap\\images\\"])
+def test_another_machines_paths_are_found_by_their_ends(folder, only):
+    _, frames = only(made.nerfstudio(each=lambda frame: {"file_path": f"{folder}{frame}.jpg"}))
+
+    assert [frame.rgb for frame in frames] == [jpeg(1), jpeg(2), jpeg(10)]
+
+
+@pytest.mark.parametrize("place", ["<", ">", "xmp"])
+def test_a_jpeg_loses_its_position_and_nothing_of_its_picture(place, only):
+    exif, more = Image.Exif(), {"progressive": True, "icc_profile": b"a profile"}
+    exif[271] = "a maker"
+    files = made.nerfstudio((1, 2)) | {"images/2.jpg": jpeg(2, exif=exif.tobytes())}
+    if place == "xmp":
+        body = b'http://ns.adobe.com/xap/1.0/\0<x drone-dji:GpsLatitude="+40.3"/>'
+    else:
+        exif.endian, exif[0x8825] = place, {1: "N", 2: (40.0, 20.0, 35.0)}
+        body = exif.tobytes()
+    plain = jpeg(1, **more)
+    tags = b"\xff\xe1" + struct.pack(">H", len(body) + 2) + body
+    files["images/1.jpg"] = plain[:2] + tags + plain[2:] + b"a video, with +40.3-074.6"
+
+    _, frames = only(files)
+
+    assert [frame.rgb for frame in frames] == [plain, files["images/2.jpg"]]
 
 
 def modality(key, kind):
@@ -410,7 +452,7 @@ def test_colmaps_neighbours_share_the_most_points(only):
 def test_neighbours_are_found_among_long_tracks_of_many_points():
     seen = [np.arange(frame, frame + 300) for frame in range(500)]
 
-    table = neighbours_by_points(seen)
+    table = neighbours_by_points(enumerate(seen), len(seen))
 
     distances = abs(table - np.arange(500)[:, None])
     assert (table >= 0).all()
