@@ -17,7 +17,7 @@ from benchmarks.converting import convert_once
 from benchmarks.data import converted, renders
 from benchmarks.timing import peak_megabytes, race, report
 from shardify.codecs.jpeg import encode_jpeg
-from shardify.sources.colmap_files import KEYPOINT
+from shardify.sources.support.captures.colmap_files import KEYPOINT
 
 NEW_POINTS = 200
 """In each frame; it shares its others with the frames before it."""

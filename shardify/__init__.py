@@ -6,7 +6,7 @@ from shardify.convert.run import convert
 from shardify.format import Conventions, Credit
 from shardify.format.frames import open_frames as open
 from shardify.sources import Camera, Frame, Scene, Source
-from shardify.sources.video import video_pictures
+from shardify.sources.support.video.frames import video_pictures
 
 __all__ = [
     "Camera",

@@ -34,7 +34,7 @@ from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
 from shardify.sources.dataset import StoredArray
-from shardify.sources.video import DecodedPicture, KeptPicture
+from shardify.sources.support.video.frames import DecodedPicture, KeptPicture
 
 
 @dataclass(eq=False)

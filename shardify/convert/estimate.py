@@ -19,8 +19,8 @@ from shardify.format import tar
 from shardify.format.fields import sample_key
 from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import SceneDetails
-from shardify.sources.blame import blame
-from shardify.sources.video import VIDEO_SUFFIXES
+from shardify.sources.support.blame import blame
+from shardify.sources.support.video.frames import VIDEO_SUFFIXES
 from shardify.sources.workspace import Workspace
 
 log = logging.getLogger("shardify")

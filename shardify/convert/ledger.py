@@ -14,7 +14,7 @@ from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
 from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD
 from shardify.sources.base import stand_ins_for
-from shardify.sources.files import is_clutter
+from shardify.sources.support.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, Store
 
 JOB = f"{UNFINISHED}/job.json"

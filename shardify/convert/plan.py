@@ -14,7 +14,7 @@ from shardify.format.fields import BASE_FIELDS
 from shardify.format.manifest import Encoding
 from shardify.sources import Scene, Source, SourceError
 from shardify.sources.base import USUAL_FRAMES, USUAL_SIZE
-from shardify.sources.video import VIDEO_SUFFIXES
+from shardify.sources.support.video.frames import VIDEO_SUFFIXES
 
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""

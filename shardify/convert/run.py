@@ -23,8 +23,8 @@ from shardify.format import Manifest
 from shardify.format.dataset import read_manifest
 from shardify.format.manifest import MANIFEST
 from shardify.sources import Scene, Source
-from shardify.sources.blame import blame
 from shardify.sources.dataset import DatasetSource
+from shardify.sources.support.blame import blame
 from shardify.storage import FileInfo, Location, open_store
 
 

@@ -25,7 +25,7 @@ from shardify.format.notes import SceneNotes
 from shardify.geometry.carrying import DepthFrame
 from shardify.sources import BadSceneError, Scene
 from shardify.sources.base import LazyFrame, SceneDetails, reading
-from shardify.sources.blame import blame
+from shardify.sources.support.blame import blame
 from shardify.sources.workspace import Workspace
 
 Take = Callable[[str, Sample], object]

@@ -15,7 +15,12 @@ from shardify.convert.options import Options
 from shardify.format import Manifest
 from shardify.format.manifest import SceneInfo
 from shardify.sources import Scene, Source, SourceError
-from shardify.sources.splits import SPLIT_NAMES, split_by_digest, split_by_rank, split_to_fill
+from shardify.sources.support.splits import (
+    SPLIT_NAMES,
+    split_by_digest,
+    split_by_rank,
+    split_to_fill,
+)
 
 log = logging.getLogger("shardify")
 

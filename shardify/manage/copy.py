@@ -16,7 +16,7 @@ from shardify.format.manifest import (
 from shardify.manage.locks import LOCK, exclusive
 from shardify.manage.publish import CARD, check_publishable, seal
 from shardify.manage.stream import CheckedStream, for_each_file
-from shardify.sources.files import is_clutter
+from shardify.sources.support.files import is_clutter
 from shardify.storage import PARTIAL_SUFFIX, FileInfo, Location, Store, open_store
 from shardify.storage.retry import retrying
 

@@ -17,7 +17,7 @@ from shardify.format.index import Span, checksum
 from shardify.format.manifest import GroupInfo, StoredFile
 from shardify.format.sizes import FrameSizes
 from shardify.manage.stream import CheckedStream, for_each_file
-from shardify.sources.tars import Member, tar_members
+from shardify.sources.support.tars import Member, tar_members
 from shardify.storage import Location
 from shardify.storage.retry import retrying
 

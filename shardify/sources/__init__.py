@@ -1,4 +1,7 @@
-"""One adapter per dataset. A module here that subclasses `Release` is found by itself."""
+"""One adapter per dataset. A module here that subclasses `Release` is found by itself.
+
+`base` and `workspace` are their contract with the converter; `support` holds what they share.
+"""
 
 import os
 from collections import Counter
@@ -20,8 +23,8 @@ from shardify.sources.base import (
     SourceError,
 )
 from shardify.sources.dataset import DatasetSource
-from shardify.sources.files import is_clutter
 from shardify.sources.layout import LayoutSource, load_layout
+from shardify.sources.support.files import is_clutter
 from shardify.storage import FileInfo, Location, Store, open_store
 
 __all__ = [

@@ -15,7 +15,7 @@ from shardify.common.errors import SettingError, ShardifyError
 from shardify.format import Conventions, Credit
 from shardify.format.notes import SceneNotes
 from shardify.kinds import Kind
-from shardify.sources.versions import joint_version, with_versions
+from shardify.sources.support.versions import joint_version, with_versions
 from shardify.storage import FileInfo, Store
 
 if TYPE_CHECKING:

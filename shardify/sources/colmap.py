@@ -12,8 +12,8 @@ from shardify.common.arrays import Array, Size
 from shardify.format import Credit
 from shardify.geometry.sightings import MAX_SIGHTINGS, kept_sightings, sightings_table
 from shardify.sources.base import Camera, SceneDetails, reading
-from shardify.sources.captures import Capture, Captures, Found, smaller_copies
-from shardify.sources.colmap_files import (
+from shardify.sources.nerfstudio import Nerfstudio
+from shardify.sources.support.captures.colmap_files import (
     ColmapCamera,
     ColmapImage,
     read_cameras,
@@ -21,13 +21,13 @@ from shardify.sources.colmap_files import (
     read_images,
     read_points,
 )
-from shardify.sources.files import Entry
-from shardify.sources.named_lenses import NamedLens
-from shardify.sources.nerfstudio import Nerfstudio
-from shardify.sources.overlaps import neighbours_by_points
-from shardify.sources.photos import Photo, resized_camera
-from shardify.sources.poses import inverted, pose_of_quaternion
-from shardify.sources.tree import Tree, in_natural_order, joined
+from shardify.sources.support.captures.named_lenses import NamedLens
+from shardify.sources.support.captures.overlaps import neighbours_by_points
+from shardify.sources.support.captures.photos import Photo, resized_camera
+from shardify.sources.support.captures.release import Capture, Captures, Found, smaller_copies
+from shardify.sources.support.files import Entry
+from shardify.sources.support.poses import inverted, pose_of_quaternion
+from shardify.sources.support.tree import Tree, in_natural_order, joined
 from shardify.sources.wai import Wai
 from shardify.sources.workspace import Workspace
 

@@ -38,8 +38,8 @@ from shardify.sources.base import (
     SceneDetails,
     Source,
 )
-from shardify.sources.video import KeptPicture
-from shardify.sources.video_runs import Run
+from shardify.sources.support.video.frames import KeptPicture
+from shardify.sources.support.video.runs import Run
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo
 

@@ -30,9 +30,9 @@ from shardify.sources.base import (
     VideoPicture,
     intrinsics,
 )
-from shardify.sources.files import Entry, read_json, stored_entry
 from shardify.sources.influx_synth import INFLUX_PP_CITATION
-from shardify.sources.video import counted, video_pictures, video_size
+from shardify.sources.support.files import Entry, read_json, stored_entry
+from shardify.sources.support.video.frames import counted, video_pictures, video_size
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 

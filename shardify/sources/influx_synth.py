@@ -31,9 +31,9 @@ from shardify.sources.base import (
     frames_in,
     reading,
 )
-from shardify.sources.files import Entry, archive_entries, folder_entries, stored_entry
-from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_rank
-from shardify.sources.video import counted, ffv1_frames
+from shardify.sources.support.files import Entry, archive_entries, folder_entries, stored_entry
+from shardify.sources.support.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_rank
+from shardify.sources.support.video.frames import counted, ffv1_frames
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 

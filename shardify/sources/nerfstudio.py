@@ -13,13 +13,18 @@ import numpy as np
 from shardify.common.arrays import Array, Size
 from shardify.format import Conventions, Credit
 from shardify.sources.base import SceneDetails, reading
-from shardify.sources.captures import Capture, Captures, Found, smaller_copies
-from shardify.sources.files import read_json, typed
-from shardify.sources.json_cameras import DISTORTION_KEYS, JsonCamera, camera_maker, parse_camera
-from shardify.sources.photos import Photo
-from shardify.sources.pictures import PICTURE_SUFFIXES, read_depth
-from shardify.sources.poses import OPENGL_AXES
-from shardify.sources.tree import Tree, joined
+from shardify.sources.support.captures.json_cameras import (
+    DISTORTION_KEYS,
+    JsonCamera,
+    camera_maker,
+    parse_camera,
+)
+from shardify.sources.support.captures.photos import Photo
+from shardify.sources.support.captures.release import Capture, Captures, Found, smaller_copies
+from shardify.sources.support.files import read_json, typed
+from shardify.sources.support.pictures import PICTURE_SUFFIXES, read_depth
+from shardify.sources.support.poses import OPENGL_AXES
+from shardify.sources.support.tree import Tree, joined
 from shardify.sources.workspace import Workspace
 
 MILLIMETRES = 1000

@@ -31,13 +31,18 @@ from shardify.sources.base import (
     intrinsics,
     reading,
 )
-from shardify.sources.files import Entry, stored_entry
-from shardify.sources.pictures import unpack_bgra_floats
-from shardify.sources.poses import in_our_axes, pose_of_quaternion
-from shardify.sources.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_digest, split_by_rank
-from shardify.sources.tree import ZIPS_PEEKED
+from shardify.sources.support.files import Entry, stored_entry
+from shardify.sources.support.pictures import unpack_bgra_floats
+from shardify.sources.support.poses import in_our_axes, pose_of_quaternion
+from shardify.sources.support.splits import (
+    DEFAULT_RATIOS,
+    SPLIT_NAMES,
+    split_by_digest,
+    split_by_rank,
+)
+from shardify.sources.support.tree import ZIPS_PEEKED
+from shardify.sources.support.zips import zip_entries
 from shardify.sources.workspace import Workspace
-from shardify.sources.zips import zip_entries
 from shardify.storage import FileInfo, Store
 
 log = logging.getLogger("shardify")

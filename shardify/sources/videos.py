@@ -13,9 +13,9 @@ import numpy as np
 from shardify.format import Credit
 from shardify.format.fields import BASE_FIELDS
 from shardify.sources.base import BadSceneError, Camera, Frame, Release, Request, Scene
-from shardify.sources.files import Entry, seekable
-from shardify.sources.tree import Tree, each
-from shardify.sources.video import VIDEO_SUFFIXES, open_video, video_pictures
+from shardify.sources.support.files import Entry, seekable
+from shardify.sources.support.tree import Tree, each
+from shardify.sources.support.video.frames import VIDEO_SUFFIXES, open_video, video_pictures
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 

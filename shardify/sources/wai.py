@@ -15,13 +15,17 @@ from shardify.common.arrays import Array
 from shardify.format import Credit
 from shardify.geometry.neighbours import MIN_OVERLAP
 from shardify.sources.base import SceneDetails, reading
-from shardify.sources.captures import Capture, Captures, Found
-from shardify.sources.files import Entry, read_json, typed
-from shardify.sources.json_cameras import DISTORTION_KEYS, camera_maker, parse_camera
-from shardify.sources.overlaps import neighbours_by_matrix
-from shardify.sources.photos import Photo
-from shardify.sources.poses import OUR_AXES
-from shardify.sources.tree import Tree, joined
+from shardify.sources.support.captures.json_cameras import (
+    DISTORTION_KEYS,
+    camera_maker,
+    parse_camera,
+)
+from shardify.sources.support.captures.overlaps import neighbours_by_matrix
+from shardify.sources.support.captures.photos import Photo
+from shardify.sources.support.captures.release import Capture, Captures, Found
+from shardify.sources.support.files import Entry, read_json, typed
+from shardify.sources.support.poses import OUR_AXES
+from shardify.sources.support.tree import Tree, joined
 from shardify.sources.workspace import Workspace
 
 LABELS = ("scene_meta.json", "scene_meta_distorted.json")

@@ -17,8 +17,8 @@ from shardify.format import Dataset
 from shardify.lenses import LENSES
 from shardify.sources import BadSceneError, SourceError, open_source
 from shardify.sources.base import SceneDetails
-from shardify.sources.overlaps import neighbours_by_points
-from shardify.sources.pictures import read_depth, read_mask, read_picture
+from shardify.sources.support.captures.overlaps import neighbours_by_points
+from shardify.sources.support.pictures import read_depth, read_mask, read_picture
 from shardify.sources.workspace import Workspace
 from tests.conversion import captured as made
 from tests.conversion.captured import SIZE, K, encoded, jpeg, left_half, within
@@ -101,7 +101,7 @@ def test_text_binary_and_zipped_models_give_the_same_shards(tmp_path):
 
 @pytest.mark.parametrize("block", [1, 55, 130, 2**20])
 def test_sightings_are_where_the_frames_saw_their_points(block, only, monkeypatch):
-    monkeypatch.setattr("shardify.sources.colmap_files.BLOCK_BYTES", block)
+    monkeypatch.setattr("shardify.sources.support.captures.colmap_files.BLOCK_BYTES", block)
 
     details, _ = only(made.colmap())
 

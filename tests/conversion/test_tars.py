@@ -8,7 +8,7 @@ import zstandard
 
 from shardify import ShardifyError
 from shardify.manage.verify import verify
-from shardify.sources.tars import tar_members
+from shardify.sources.support.tars import tar_members
 from tests.conversion.made_up import outcome
 from tests.helpers import DATA, copy_of
 

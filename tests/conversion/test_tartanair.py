@@ -353,7 +353,9 @@ def test_a_rerun_notices_changed_poses_and_reads_nothing_otherwise(
     source = write(tmp_path / "source", pack(small))
     before = digests(convert(source, tmp_path / "out"))
     with monkeypatch.context() as patch:
-        patch.setattr("shardify.sources.files.Entry.read", lambda entry: pytest.fail(entry.place))
+        patch.setattr(
+            "shardify.sources.support.files.Entry.read", lambda entry: pytest.fail(entry.place)
+        )
         assert digests(convert(source, tmp_path / "out")) == before
 
     moved = small[IMAGE_ZIP][POSES].replace(b"e-01", b"e-02", 1)

@@ -7,7 +7,7 @@ import pytest
 
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources import BadSceneError
-from shardify.sources.zips import zip_entries
+from shardify.sources.support.zips import zip_entries
 from shardify.storage import open_store
 from tests.conversion.tartan import zipped
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from shardify.sources.zips import zip_entries
+from shardify.sources.support.zips import zip_entries
 from shardify.storage import open_store
 from tests.conversion.captured import colmap, within
 from tests.conversion.tartan import release, write, zipped

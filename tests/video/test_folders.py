@@ -11,7 +11,7 @@ import pytest
 import shardify
 from shardify import ShardifyError
 from shardify.codecs.sei import read_messages, write_messages
-from shardify.sources.video_tags import untagged_config
+from shardify.sources.support.video.tags import untagged_config
 from tests.conversion.tartan import write
 from tests.helpers import convert
 from tests.video.films import STEADY, film, played

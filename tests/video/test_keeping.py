@@ -19,7 +19,7 @@ from shardify import ShardifyError
 from shardify.cli import converting
 from shardify.manage.copy import copy
 from shardify.manage.verify import verify
-from shardify.sources import video_runs
+from shardify.sources.support.video import runs as video_runs
 from tests.conversion.test_video import SHOWN, remuxed, with_matrix, with_payloads
 from tests.helpers import DATA, assert_same_batches, convert, digests, read_archive
 from tests.video.films import Films, film, kept, packets, played, slices

@@ -24,7 +24,7 @@ from shardify.codecs.mp4_file import decode_head
 from shardify.codecs.video import Video
 from shardify.kinds.colour import Colour
 from shardify.manage.verify import verify
-from shardify.sources.nal import Inspector
+from shardify.sources.support.video.nal import Inspector
 from tests.conversion.test_video import remuxed, with_payloads
 from tests.helpers import assert_same_batches, clips_of, copy_of, find_member, flip_byte
 from tests.video.films import film, kept, packets, played

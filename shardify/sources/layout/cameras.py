@@ -19,8 +19,8 @@ from shardify.sources.layout.vocabulary import (
     Numbers,
     Pose,
 )
-from shardify.sources.photos import LEAST_RESIZING, resized_camera
-from shardify.sources.poses import OPENGL_AXES, in_our_axes, inverted, pose_of_quaternion
+from shardify.sources.support.captures.photos import LEAST_RESIZING, resized_camera
+from shardify.sources.support.poses import OPENGL_AXES, in_our_axes, inverted, pose_of_quaternion
 
 Named = Mapping[str, float]
 

@@ -18,7 +18,7 @@ from shardify.sources.layout.patterns import (
     placeholders,
 )
 from shardify.sources.layout.vocabulary import Layout
-from shardify.sources.tree import Tree, in_natural_order, joined
+from shardify.sources.support.tree import Tree, in_natural_order, joined
 
 ALL_FRAMES = ""
 """Stands for the frame of a file that is one for the scene."""

@@ -9,10 +9,10 @@ from shardify.common.arrays import Array, Size
 from shardify.lenses import LENSES
 from shardify.lenses.projection import Projection
 from shardify.sources.base import Camera, Frame, reading
-from shardify.sources.files import Entry
 from shardify.sources.layout.cameras import for_picture
 from shardify.sources.layout.vocabulary import FIELD_OF_MASK, Depth, Layout
-from shardify.sources.pictures import (
+from shardify.sources.support.files import Entry
+from shardify.sources.support.pictures import (
     fitted,
     nearest,
     read_depth,

@@ -18,7 +18,7 @@ from shardify.sources.layout.frame import read_frame
 from shardify.sources.layout.patterns import FRAME, filled, placeholders
 from shardify.sources.layout.tables import Row, columns_of, read_rows
 from shardify.sources.layout.vocabulary import DEPTH_MASKS, Layout, Numbers
-from shardify.sources.tree import Tree, each, note_missing
+from shardify.sources.support.tree import Tree, each, note_missing
 from shardify.sources.workspace import Workspace
 
 

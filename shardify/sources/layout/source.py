@@ -24,9 +24,9 @@ from shardify.sources.layout.finding import (
 from shardify.sources.layout.scene import read_scene
 from shardify.sources.layout.splits import Splits
 from shardify.sources.layout.vocabulary import DEPTH_MASKS, FIELD_OF_MASK, Layout
-from shardify.sources.pictures import read_picture
-from shardify.sources.tree import Tree
-from shardify.sources.versions import joint_version, with_versions
+from shardify.sources.support.pictures import read_picture
+from shardify.sources.support.tree import Tree
+from shardify.sources.support.versions import joint_version, with_versions
 from shardify.storage import FileInfo, Store
 
 log = logging.getLogger("shardify")

@@ -11,7 +11,7 @@ from shardify.sources.layout.documents import names_in, parse
 from shardify.sources.layout.finding import Found
 from shardify.sources.layout.patterns import parts_of
 from shardify.sources.layout.vocabulary import Layout
-from shardify.sources.tree import Tree, joined
+from shardify.sources.support.tree import Tree, joined
 
 log = logging.getLogger("shardify")
 

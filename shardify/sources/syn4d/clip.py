@@ -23,12 +23,12 @@ from shardify.sources.base import (
     VideoPicture,
     reading,
 )
-from shardify.sources.files import Entry, read_csv, read_json
-from shardify.sources.pictures import read_exr
+from shardify.sources.support.files import Entry, read_csv, read_json
+from shardify.sources.support.pictures import read_exr
+from shardify.sources.support.video.frames import counted, video_pictures
 from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
 from shardify.sources.syn4d.records import Records
 from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
-from shardify.sources.video import counted, video_pictures
 from shardify.sources.workspace import Workspace
 
 MAX_PARTS = 255

@@ -13,9 +13,9 @@ import numpy as np
 from shardify.common.arrays import Array
 from shardify.format.notes import SceneObject
 from shardify.sources.base import BadSceneError
-from shardify.sources.files import Entry, read_json
+from shardify.sources.support.files import Entry, read_json
+from shardify.sources.support.tars import tar_members
 from shardify.sources.syn4d.world import NEGATE_Y, SWAP_Y_Z, Actor, comment
-from shardify.sources.tars import tar_members
 from shardify.sources.workspace import Workspace
 from shardify.storage.ranges import RangeReader
 

@@ -27,7 +27,7 @@ from shardify.sources.base import (
     SourceError,
     frames_in,
 )
-from shardify.sources.files import (
+from shardify.sources.support.files import (
     Entry,
     archive_entries,
     archive_members,
@@ -36,8 +36,8 @@ from shardify.sources.files import (
     read_csv,
     stored_entry,
 )
+from shardify.sources.support.versions import as_one_file, with_versions
 from shardify.sources.syn4d.clip import Clip, is_needed, is_telltale, owner
-from shardify.sources.versions import as_one_file, with_versions
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store, open_store
 

@@ -17,7 +17,7 @@ import msgspec
 
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError, reading
-from shardify.sources.tars import Member, tar_members
+from shardify.sources.support.tars import Member, tar_members
 from shardify.sources.workspace import Workspace, open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader

@@ -10,9 +10,9 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from shardify.sources.base import UNLISTED, BadSceneError, Scene
-from shardify.sources.files import Entry, stored_entry
+from shardify.sources.support.files import Entry, stored_entry
+from shardify.sources.support.zips import zip_entries
 from shardify.sources.workspace import Workspace
-from shardify.sources.zips import zip_entries
 from shardify.storage import FileInfo, Store
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ import msgspec
 
 from shardify.common.arrays import Size
 from shardify.sources.base import Camera
-from shardify.sources.files import typed
-from shardify.sources.named_lenses import NamedLens
-from shardify.sources.photos import resized_camera
-from shardify.sources.poses import in_our_axes, pose_of_matrix
+from shardify.sources.support.captures.named_lenses import NamedLens
+from shardify.sources.support.captures.photos import resized_camera
+from shardify.sources.support.files import typed
+from shardify.sources.support.poses import in_our_axes, pose_of_matrix
 
 TERMS = ("k1", "k2", "k3", "k4", "p1", "p2")
 """In the order of `distortion_params`, which is not OpenCV's."""

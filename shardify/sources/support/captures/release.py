@@ -22,8 +22,8 @@ from shardify.sources.base import (
     SceneDetails,
     reading,
 )
-from shardify.sources.photos import Photo, lazy_frame
-from shardify.sources.tree import Tree, each, in_natural_order, note_missing
+from shardify.sources.support.captures.photos import Photo, lazy_frame
+from shardify.sources.support.tree import Tree, each, in_natural_order, note_missing
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 

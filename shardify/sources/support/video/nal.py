@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardify.codecs.sei import RECOVERY_POINT, read_messages
-from shardify.sources.video_tags import untagged_packet
+from shardify.sources.support.video.tags import untagged_packet
 
 _FIRST_X264_WITH_STANDARD_444 = 151
 

@@ -15,7 +15,7 @@ import numpy as np
 from shardify.common.arrays import Array
 from shardify.common.limits import MAX_FRAMES, check_frame_size
 from shardify.sources.base import reading
-from shardify.sources.files import Entry
+from shardify.sources.support.files import Entry
 
 MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.base import BadSceneError
-from shardify.sources.files import CHUNK, Entry, add_member, member_name
+from shardify.sources.support.files import CHUNK, Entry, add_member, member_name
 from shardify.sources.workspace import open_file
 from shardify.storage import FileInfo, Store
 from shardify.storage.ranges import RangeReader

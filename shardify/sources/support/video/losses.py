@@ -6,7 +6,7 @@ FFmpeg takes the end of a cut file, or a sample that it cannot find, for the end
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shardify.sources.files import Entry
+from shardify.sources.support.files import Entry
 
 if TYPE_CHECKING:
     from av.container import InputContainer

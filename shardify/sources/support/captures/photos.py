@@ -10,8 +10,8 @@ import numpy as np
 
 from shardify.common.arrays import Array, Size
 from shardify.sources.base import Camera, Frame, LazyFrame, reading, scale_intrinsics
-from shardify.sources.files import Entry
-from shardify.sources.pictures import fitted, nearest, read_depth, read_mask, read_picture
+from shardify.sources.support.files import Entry
+from shardify.sources.support.pictures import fitted, nearest, read_depth, read_mask, read_picture
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from shardify.codecs.video import VideoReader
 from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
 from shardify.common.limits import MAX_MEMBER_BYTES
-from shardify.sources.nal import Inspector, Traits
-from shardify.sources.video_losses import whole_packets
-from shardify.sources.video_tags import untagged_config
+from shardify.sources.support.video.losses import whole_packets
+from shardify.sources.support.video.nal import Inspector, Traits
+from shardify.sources.support.video.tags import untagged_config
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -18,9 +18,9 @@ from shardify.codecs.video_pixels import Orientation, decode, error_options, to_
 from shardify.common.arrays import Array
 from shardify.common.limits import check_frame_size
 from shardify.sources.base import BadSceneError, VideoPicture, reading
-from shardify.sources.files import Entry
-from shardify.sources.video_losses import check_count, check_length, is_mp4, whole_packets
-from shardify.sources.video_runs import USE_PNG, Run, check_one_kind, cut_into_runs
+from shardify.sources.support.files import Entry
+from shardify.sources.support.video.losses import check_count, check_length, is_mp4, whole_packets
+from shardify.sources.support.video.runs import USE_PNG, Run, check_one_kind, cut_into_runs
 from shardify.sources.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""What adapters share: readers of archives, pictures and poses, and the rules for splits."""

@@ -1,0 +1,1 @@
+"""What the formats that list photographs with their cameras have in common."""
