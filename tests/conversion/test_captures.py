@@ -476,6 +476,16 @@ def test_ordered_makes_a_video_of_each_camera(tmp_path):
     assert member(dest, "rig/left/000001.jpg") == jpeg(2)
 
 
+def test_ordered_tells_a_cameras_long_number_from_a_frames(tmp_path):
+    names = [f"camera{camera:06d}_frame{frame:06d}.jpg" for camera in (1, 2) for frame in (1, 2)]
+    rows = [made.nerf_frame(1, name) for name in names]
+    files = dict.fromkeys(names, jpeg(1)) | {"transforms.json": made.as_json(fl_x=9, frames=rows)}
+
+    scenes = listed(write(tmp_path / "rig", files), ordered=True)
+
+    assert list(scenes) == ["rig/camera000001_frame", "rig/camera000002_frame"]
+
+
 def test_detection_prefers_what_was_made_from_a_model_and_loses_no_capture(tmp_path):
     write(tmp_path, within("both", made.colmap() | {"transforms.json": b'{"flip": true}'}))
     assert open_source(tmp_path).name == "colmap"

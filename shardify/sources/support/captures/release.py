@@ -36,7 +36,10 @@ _STAGES = re.compile(rf"(/({_STAGE}))+$")
 _PART = re.compile(
     rf"{_STAGE}|\w*(image|img|rgb|mask|depth|sparse)\w*|input|color|stereo|train|val|test"
 )
-_CAMERA_OR_NUMBER = re.compile(r"(cam(?:era)?[-_]?\d{1,2})(?!\d)|\d+", re.IGNORECASE)
+_CAMERA_OR_NUMBER = re.compile(
+    r"(cam(?:era)?[-_]?(?:\d{1,2}(?!\d)|\d+(?=[-_][a-z]+[-_]?\d)))|\d+", re.IGNORECASE
+)
+"""A long number is a frame's, unless one follows, as in `camera000004_frame000002`."""
 
 
 class Found(NamedTuple):
