@@ -59,6 +59,7 @@ def against_a_copy(folder: Path, frames: int, size: tuple[int, int]) -> None:
     pictures = sorted(capture.glob("images/*"))
 
     def copy() -> int:
+        """Into one file, on one thread. As a conversion here, it syncs and is then deleted."""
         digest = hashlib.sha256()
         with (folder / "copy").open("wb") as file:
             for path in pictures:

@@ -17,7 +17,7 @@ import numpy as np
 from shardify.convert.closures import remade
 from shardify.convert.watching import COPIED_BYTES, Watch
 from shardify.sources import Camera, Frame
-from shardify.sources.base import LazyFrame
+from shardify.sources.base import LazyFrame, SettledCall
 
 FEW_ITEMS = 64
 _UNCHANGING = (int, float, str, bytes, type, ModuleType)
@@ -28,6 +28,8 @@ class _CannotCopyError(Exception):
 
 
 def snapshot(item: LazyFrame) -> Any:
+    if isinstance(item, SettledCall):
+        return item
     if callable(item):
         with suppress(_CannotCopyError):
             return _BoundCall(item)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -108,6 +109,10 @@ class Frame:
 
 LazyFrame = Frame | Callable[[], Frame]
 """A callable is run on a worker thread: the place for decoding."""
+
+
+class SettledCall(partial[Frame]):
+    """A lazy frame whose arguments never change, so that the converter need not copy them."""
 
 
 @dataclass(frozen=True)
