@@ -10,16 +10,20 @@ from loaders.augment.warp import Warp, plan_warps
 from shardify.common.arrays import Flags, Floats
 from shardify.lenses.projection import at_unit_depth
 
+KEYS_TO_KNOW = ("K", "lens_parameters", "world_from_camera")
+"""A camera is unknown if one of these has a NaN."""
 
-def are_known(K: Floats, poses: Floats) -> Flags:
-    """For each of N cameras."""
-    return np.asarray(np.isfinite(K.sum(axis=(1, 2)) + poses.sum(axis=(1, 2))))
+
+def are_known(K: Floats, lens_parameters: Floats, poses: Floats) -> Flags:
+    """For each camera."""
+    sums = K.sum(axis=(-2, -1)) + lens_parameters.sum(axis=-1) + poses.sum(axis=(-2, -1))
+    return np.asarray(np.isfinite(sums))
 
 
 def lift(depth: Tensor, geometry: Geometry, poses: Floats, out: Tensor) -> None:
     """From (N, h, w) to `out` (N, 3, h, w), with 0 where there is no depth or no camera."""
     # An unknown camera has a pose of zeros, which takes every point to 0.
-    known = are_known(geometry.K, poses)
+    known = are_known(geometry.K, geometry.lenses.parameters, poses)
     poses = np.where(known[:, None, None], poses, 0)[:, :3, :, None, None]
     for rows, warp in plan_warps(geometry, geometry.size, depth.device):
         own, pose = take_rows(depth, rows), upload(poses[rows], depth.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loaders.augment.pictures import to_unit_float
+from loaders.augment.points import KEYS_TO_KNOW
 from loaders.augment.rows import upload, upload_exact
 from loaders.stages.notes import camera_facts
 from shardify.common.errors import SettingError
@@ -27,9 +28,8 @@ def vggt(batch: Mapping[str, Any]) -> dict[str, Any]:
     A clip with an unknown camera gets no valid point, which is how that loss leaves a clip out.
     """
     views = _Views(batch, "vggt")
-    K, poses = views.of("K"), views.of("world_from_camera")
-    usable = K.isfinite().flatten(1).all(dim=1) & poses.isfinite().flatten(1).all(dim=1)
-    views.keep_only(usable)
+    cameras = torch.cat([batch[key].flatten(1) for key in KEYS_TO_KNOW], dim=1)
+    views.keep_only(cameras.isfinite().all(dim=1))
     rotations = views.poses[..., :3, :3].mT
     translations = -(rotations * views.poses[..., None, :3, 3]).sum(dim=-1, keepdim=True)
     return {
@@ -51,8 +51,13 @@ def mapanything(batch: Mapping[str, Any], data_norm_type: str = "dinov2") -> lis
     views = _Views(batch, "mapanything")
     if camera_facts(batch).has_unknown:
         raise SettingError(
-            "The batch has a frame without intrinsics or pose, which MapAnything's loss cannot "
-            "leave out. Choose the frames that have both with ClipLoader's `where`."
+            "The batch has a frame whose K, lens or pose is unknown, which MapAnything's loss "
+            "cannot leave out. Choose the frames that have all three with ClipLoader's `where`."
+        )
+    if "depth" in batch and "sky" not in batch:
+        raise SettingError(
+            "The batch has no `sky`, so MapAnything's mask would learn that there is none. Ask "
+            "ClipLoader for `sky` beside `depth`."
         )
     count, length, *size = views.depth.shape
     device, valid = views.depth.device, views.of("valid")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loaders.augment.points import are_known
+from loaders.augment.points import KEYS_TO_KNOW, are_known
 from loaders.augment.rows import upload, upload_exact
 from loaders.batch import Batch
 from loaders.sampling.contents import Contents
@@ -36,7 +36,8 @@ def by_shot(
             [not contents.lacking(s.scene.info.fields, [field]) for s in request.shots]
         )
         if field == "points":
-            flags &= split(are_known(cameras["K"], cameras["world_from_camera"])).any(axis=1)
+            known = are_known(*(cameras[key] for key in KEYS_TO_KNOW))
+            flags &= split(known).any(axis=1)
         return flags
 
     return {

@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loaders.augment.points import KEYS_TO_KNOW, are_known
 from loaders.projection import note_models
 from shardify.format.cameras import Cameras
 
-_KEYS = ("K", "world_from_camera", "lens_model", "lens_parameters", "distortion")
+_LENS_KEYS = ("lens_model", "lens_parameters", "distortion")
+_KEYS = ("K", "world_from_camera", *_LENS_KEYS)
 
 
 class CameraFacts(NamedTuple):
     has_lens: bool
     has_unknown: bool
-    """Whether a frame lacks intrinsics or a pose."""
+    """Whether a frame lacks its K, its lens or its pose."""
 
 
 def note_cameras(batch: Mapping[str, Any], cameras: Cameras) -> None:
@@ -33,8 +35,7 @@ def camera_facts(batch: Mapping[str, Any]) -> CameraFacts:
 
 
 def _facts_of(cameras: Cameras) -> CameraFacts:
-    K, poses, *lenses = (cameras[key] for key in _KEYS)
     return CameraFacts(
-        has_lens=any(np.nan_to_num(values).any() for values in lenses),
-        has_unknown=not (np.isfinite(K).all() and np.isfinite(poses).all()),
+        has_lens=any(np.nan_to_num(cameras[key]).any() for key in _LENS_KEYS),
+        has_unknown=not are_known(*(cameras[key] for key in KEYS_TO_KNOW)).all(),
     )

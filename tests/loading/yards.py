@@ -45,6 +45,7 @@ class Yard(shardify.Source):
     """`arrays` makes a frame's fields from its depth and sky; `traits` are a Source's."""
 
     notes = None
+    distortion = (0, 0, 0, 0)
 
     def __init__(self, arrays=as_floats, frames=3, posed=range(99), offset=0.0, **traits):
         self.arrays, self.count, self.posed, self.offset = arrays, frames, posed, offset
@@ -59,7 +60,7 @@ class Yard(shardify.Source):
         pixels, depth, sky = truth(number)
         pose = pose_of(number, self.offset) if number in self.posed else None
         return shardify.Frame(
-            pixels, shardify.Camera(K, np.zeros(4), pose), self.arrays(depth, sky)
+            pixels, shardify.Camera(K, self.distortion, pose), self.arrays(depth, sky)
         )
 
 

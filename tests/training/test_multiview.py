@@ -72,7 +72,7 @@ def test_mapanythings_views_agree_with_themselves_all_around_the_yard(yard):
 
 def test_the_numbers_are_those_that_the_projects_own_code_gave(yard):
     """MapAnything's unprojection and VGGT's normalising, on this batch's depth and cameras."""
-    options = {"fields": "rgb depth", "size": (28, 42)}
+    options = {"fields": "rgb sky", "size": (28, 42)}
     view = interop.mapanything(one_batch(yard, **options))[2]
     unit = interop.vggt(one_batch(yard, normalise=True, **options))
 
@@ -97,15 +97,22 @@ def test_views_and_times_are_flattened_view_by_view(syn4d):
     assert torch.equal(interop.vggt(batch)["images"][0, 2], batch["rgb"][0, 1, 0])
 
 
-def test_an_unknown_pose_is_never_passed_off_as_a_label(yard, tmp_path):
-    data = {yard: 1, convert(Yard(posed=[0, 1]), tmp_path): 1}
-    batch = one_batch(data, fields="rgb depth", batch_size=3)
+@pytest.mark.parametrize("lack", [{"posed": [0, 1]}, {"distortion": None}])
+def test_an_unknown_pose_or_lens_is_never_passed_off_as_a_label(yard, tmp_path, lack):
+    data = {yard: 1, convert(Yard(**lack), tmp_path): 1}
+    batch = one_batch(data, optional_fields="points", batch_size=3)
     theirs = interop.vggt(batch)
 
+    assert torch.equal(batch["has_points"], batch["points"].flatten(1).any(dim=1))
     assert theirs["point_masks"].flatten(1).any(dim=1).tolist() == [True, True, False]
     assert all(value.isfinite().all() for value in theirs.values() if torch.is_tensor(value))
-    with pytest.raises(SettingError, match="without intrinsics or pose"):
+    with pytest.raises(SettingError, match="K, lens or pose is unknown"):
         interop.mapanything(batch)
+
+
+def test_mapanything_is_never_told_that_the_sky_is_a_surface(yard):
+    with pytest.raises(SettingError, match="`sky` beside `depth`"):
+        interop.mapanything(one_batch(yard, fields="rgb depth"))
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
