@@ -52,7 +52,8 @@ class Step:
         epoch = self.epoch
         key = epoch.key.child("substitute").child(self.slot.positions[place]).child(attempt)
         other = (key.uniform()[0] * epoch.order.layout.length).astype(np.int64)
-        return epoch.clips_at(other, [self.slot.shape], [not epoch.order.shuffled])[0]
+        is_filler = self.clips[place].padding or not epoch.order.shuffled
+        return epoch.clips_at(other, [self.slot.shape], [is_filler])[0]
 
 
 class Epoch:
@@ -74,7 +75,9 @@ class Epoch:
             flat = np.concatenate([slot.positions for slot in block])
             shapes = [slot.shape for slot in block for _ in range(slot.shape.clips)]
             padding = flat >= length
-            clips = iter(self.clips_at(np.where(padding, filler, flat), shapes, padding.tolist()))
+            # In training, no clip should weigh many times in one step.
+            taken = flat % length if self.order.shuffled else np.where(padding, filler, flat)
+            clips = iter(self.clips_at(taken, shapes, padding.tolist()))
             for slot in block:
                 yield Step(self, slot, [next(clips) for _ in range(slot.shape.clips)])
 

@@ -44,10 +44,11 @@ class Schedule:
         self._layout, self._world_size, self._varies = layout, world_size, batch_size_varies(shapes)
         self.first_step, self._skipped = step, self._rounds.at(step)[1]
         self._start = self._skipped * world_size if start is None else start
-        # After a change of world size, a last step that may be smaller takes what is left.
+        # After a change of world size, a last step takes what is left, and is filled up. A
+        # shuffled loader of one shape drops it, as it does in every epoch.
         unit = world_size * (1 if self._varies else shapes[0].clips)
         whole, rest = divmod(max(0, layout.length - self._start), unit)
-        units = whole + bool(rest and not shuffled)
+        units = whole + bool(rest and (len(shapes) > 1 or not shuffled))
         self._end = self._start + units * unit
         self._count = bisect_left(range(units), self._end, key=self.consumed_before)
 

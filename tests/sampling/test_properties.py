@@ -129,8 +129,10 @@ def test_resuming_is_exact_and_at_another_world_size_loses_nothing(case):
     assert state["consumed"] == world_size * sum(len(step.clips) for step in whole[:stop])
     assert taken == list(range(state["consumed"], state["consumed"] + len(taken)))
     assert len({tuple(map(shape_of, steps)) for steps in ranks}) == 1
-    sizes = {len(step.clips) for step in whole}
-    assert 0 <= left - len(taken) < other * (1 if len(sizes) > 1 else max(sizes))
+    real = sum(not clip.padding for steps in ranks for step in steps for clip in step.clips)
+    assert real == min(left, len(taken))
+    assert abs(left - len(taken)) < other * max(len(step.clips) for step in whole)
+    assert real == left or not state.get("steps"), "where shapes are drawn, none is left over"
     order, before = whole[0].epoch.order, np.arange(state["length"])
     for step in ranks[0][:1]:
         assert np.array_equal(step.epoch.order.at(before), order.at(before))
