@@ -37,6 +37,10 @@ class Anchored(Sampler):
     def variety(self) -> int:
         return len(self.anchors)
 
+    @property
+    def overlap(self) -> int:
+        return super().overlap if self.longest > 1 else 0
+
     def frames(self, draw: Draw) -> Sequence[int]:
         count = len(self.anchors)
         anchor = self.anchors[(draw.clip * self.hop + int(draw.shift * count)) % count]

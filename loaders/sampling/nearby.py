@@ -19,7 +19,7 @@ class Nearby(Anchored):
 
     @property
     def overlap(self) -> int:
-        if not self.footage.is_video:
+        if not self.footage.is_video or self.longest == 1:
             return super().overlap
         return 2 * self._candidates(self.longest) // self.hop
 

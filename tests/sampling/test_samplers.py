@@ -198,3 +198,9 @@ def test_state_of_other_choices_is_refused(videos, other):
 def test_mistakes_are_explained(videos, options, message):
     with pytest.raises(ShardifyError, match=message):
         make(videos, **options)
+
+
+def test_single_photographs_in_order_look_back_on_no_others(photos):
+    """Else a scene of N photographs would cost N squared."""
+    (clips,) = make(photos, shuffle=False)._plan.mix
+    assert not clips.overlaps(np.arange(len(clips))).any()
