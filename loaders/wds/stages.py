@@ -70,6 +70,10 @@ def _open_shard(url: str, *_: Any, **__: Any) -> BinaryIO:
 webdataset.gopen_schemes[SCHEME] = _open_shard
 
 
+class _Window(list[Sample]):
+    """Samples that were put together because they follow each other."""
+
+
 def clips(length: int, stride: int = 1, hop: int | None = None) -> Stage:
     """Windows of frames, as lists of samples. None crosses a scene or a gap in the stream."""
     length, stride = whole_number("length", length), whole_number("stride", stride)
@@ -88,7 +92,7 @@ def _clips(length: int, stride: int, hop: int, samples: Iterable[Sample]) -> Ite
         expected = scene, frame + 1
         recent.append(sample)
         if run >= span and (run - span) % hop == 0:
-            yield list(recent)[::stride]
+            yield _Window(list(recent)[::stride])
 
 
 class _PooledFrames(Frames):
@@ -109,8 +113,21 @@ def _decode_all(frames: Frames, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         if isinstance(item, dict):
             yield _decode(frames, item)
-        else:
-            yield [_decode(frames, sample) for sample in item]
+            continue
+        clip = [_decode(frames, sample) for sample in item]
+        if isinstance(item, _Window) and len(clip) > 1:
+            _check_is_video(frames, clip[0]["__key__"])
+        yield clip
+
+
+def _check_is_video(frames: Frames, key: str) -> None:
+    scene, _ = frames.find(split_key(key))
+    if not scene.info.ordered:
+        raise SettingError(
+            f"{frames.dataset.store.url}: {scene.info.name} is a set of photographs, which `clips` "
+            "would take for a video. Use `loaders.wds.pipeline` or ClipLoader, which choose frames "
+            "that go together."
+        )
 
 
 def _decode(frames: Frames, sample: Sample) -> Sample:

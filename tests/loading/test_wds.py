@@ -19,6 +19,7 @@ from tests.helpers import (
     flip_byte,
     numbered_dataset,
 )
+from tests.loading.yards import Yard
 
 FIELDS = ["rgb", "depth", "normal_sharp"]
 
@@ -67,6 +68,13 @@ def test_clips_cross_no_scene_and_no_gap():
         "a/000004",
         "b/000006",
     ]
+
+
+def test_photographs_are_not_cut_into_clips_of_video(tmp_path):
+    convert(Yard(ordered=False), tmp_path)
+    assert next(iter(staged(tmp_path, length=1)))["frame"].tolist() == [[0]]
+    with pytest.raises(ShardifyError, match="yard is a set of photographs"):
+        list(staged(tmp_path))
 
 
 def test_decode_stage_notices_a_flipped_byte(synth, tmp_path):
