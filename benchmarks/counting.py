@@ -10,8 +10,9 @@ import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # torch documents it at this path
@@ -19,18 +20,36 @@ from torch.utils._python_dispatch import TorchDispatchMode  # torch documents it
 import shardify
 from benchmarks.data import converted, write_synth
 from benchmarks.tracks import Sheet
-from loaders import ClipLoader
+from loaders import ClipLoader, interop
 from loaders.augment import PRESETS
+from loaders.batch import Batch
 from shardify.cli.inspecting import print_table
 
 VIDEO = Path(__file__).parent.parent / "configs/augment/video.yaml"
+
+
+class Case(NamedTuple):
+    dataset: str
+    fields: str
+    options: dict[str, object]
+    convert: Callable[[Batch], object] | None = None
+    """To another project's batch."""
+
+
+POINTS, CUT = "rgb points sky", {"size": (294, 518), "max_depth": 80, "depth_quantile": 0.98}
 CASES = {
-    **{name: ("synth", name, "rgb" if name == "distort" else "rgb rays") for name in PRESETS},
-    "video.yaml": ("synth", VIDEO, "rgb depth_sharp normal_sharp"),
-    "tracks": ("sheet", None, "rgb tracks"),
-    "tracks, distort": ("sheet", "distort", "rgb tracks"),
+    **{
+        name: Case("synth", "rgb" if name == "distort" else "rgb rays", {"augment": name})
+        for name in PRESETS
+    },
+    "video.yaml": Case("synth", "rgb depth_sharp normal_sharp", {"augment": VIDEO}),
+    "tracks": Case("sheet", "rgb tracks", {}),
+    "tracks, distort": Case("sheet", "rgb tracks", {"augment": "distort"}),
+    "points, 518 wide": Case("sheet", POINTS, {"size": CUT["size"]}),
+    "points, cut": Case("sheet", POINTS, CUT),
+    "vggt": Case("sheet", "rgb depth", CUT | {"normalise": True}, interop.vggt),
+    "mapanything": Case("sheet", "rgb sky", CUT, interop.mapanything),
 }
-"""The dataset, `augment` and `fields`."""
 
 LOOK_UPS = {"index", "index_select", "gather", "grid_sampler_2d", "_embedding_bag_forward_only"}
 """They read only a part of their first argument."""
@@ -104,16 +123,24 @@ def write_datasets(folder: Path, clips: int, length: int) -> dict[str, Path]:
 
 
 def make_loader(datasets: dict[str, Path], case: str, **options: object) -> ClipLoader:
-    dataset, augment, fields = CASES[case]
-    return ClipLoader(datasets[dataset], augment=augment, fields=fields, **options)
+    dataset, fields, own, _ = CASES[case]
+    return ClipLoader(datasets[dataset], fields=fields, **own, **options)
+
+
+def steps_of(loader: ClipLoader, case: str) -> Iterator[Batch]:
+    for batch in loader:
+        if convert := CASES[case].convert:
+            convert(batch)
+        yield batch
+        del batch  # or it would count toward the next one's peak
 
 
 def count_table(datasets: dict[str, Path], clips: int, length: int, batches: int) -> list[tuple]:
     """Means over the batches; the peak is the highest, with the batch and without its upload."""
     rows = [("", "Fields", "Launches", "GB moved", "Peak GB", "Batch GB", "Host ms")]
     options = {"batch_size": clips, "clip_length": length, "steps_per_epoch": batches + 1}
-    for case, (_, _, fields) in CASES.items():
-        steps = iter(make_loader(datasets, case, device="meta", **options))
+    for case, (_, fields, *_) in CASES.items():
+        steps = steps_of(make_loader(datasets, case, device="meta", **options), case)
         size = bytes_of(list(next(steps).values()))
         with Count() as count:
             start = time.thread_time()

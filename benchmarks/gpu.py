@@ -1,4 +1,4 @@
-"""On a GPU, for each preset and for tracks: the device's time and memory, and the loader's rate."""
+"""On a GPU, for presets, tracks and points: the device's time and memory, and the loader's rate."""
 
 import argparse
 import tempfile
@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.counting import CASES, count_table, make_loader, write_datasets
+from benchmarks.counting import CASES, count_table, make_loader, steps_of, write_datasets
 from benchmarks.timing import CORES, count_frames, race
 from loaders import ClipLoader
+from loaders.sampling.contents import stored_for
 from shardify.cli.inspecting import print_table
 
 CLIPS, LENGTH = 8, 4
@@ -23,8 +24,8 @@ maps, no augmentation and uint8. GPU and upload times are for a frame, from torc
 Kernels and the consumer's CPU time are for a batch. The peak includes the batches on their way."""
 
 
-def finished(loader: ClipLoader) -> int:
-    frames = count_frames(loader)
+def finished(loader: ClipLoader, case: str | None = None) -> int:
+    frames = count_frames(steps_of(loader, case) if case else loader)
     if loader.device.type == "cuda":
         torch.cuda.synchronize(loader.device)
     return frames
@@ -32,28 +33,30 @@ def finished(loader: ClipLoader) -> int:
 
 def measure(datasets: dict[str, Path], case: str, device: str, steps: int) -> tuple[tuple, str]:
     """The case's row, and its costliest operations."""
-    on_gpu, (dataset, _, fields) = device != "cpu", CASES[case]
+    on_gpu, (dataset, fields, *_) = device != "cpu", CASES[case]
     options = {"batch_size": CLIPS, "clip_length": LENGTH, "device": device}
     loader = make_loader(datasets, case, steps_per_epoch=steps, **options)
-    stored = fields.replace("rays", "").replace("tracks", "depth")
+    stored = [name for name in stored_for(fields.split()) if name != "tracks"]
     plain = ClipLoader(
         datasets[dataset], fields=stored, dtype=torch.uint8, steps_per_epoch=steps, **options
     )
-    rates = race({"own": partial(finished, loader), "plain": partial(finished, plain)}, rounds=2)
+    rates = race(
+        {"own": partial(finished, loader, case), "plain": partial(finished, plain)}, rounds=2
+    )
     own, bare = (rate.frames_per_second for rate in rates.values())
     plain.close()
 
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(loader.device)
     start = time.thread_time()
-    count_frames(loader)
+    count_frames(steps_of(loader, case))
     host = (time.thread_time() - start) / steps
     peak = torch.cuda.max_memory_allocated(loader.device) if on_gpu else 0
     loader.close()
 
     short = make_loader(datasets, case, steps_per_epoch=min(steps, PROFILED_STEPS), **options)
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
-        frames = finished(short)
+        frames = finished(short, case)
     short.close()
     events = [event for event in trace.events() if event.device_type.name == "CUDA"]
     uploads = [event for event in events if "HtoD" in event.name]

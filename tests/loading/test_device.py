@@ -10,7 +10,7 @@ import torch
 
 import loaders
 from benchmarks.counting import Count
-from loaders import Augmenter, ClipLoader, query_tracks
+from loaders import Augmenter, ClipLoader, interop, query_tracks
 from loaders.augment import rows
 from loaders.projection import note_models, noted_forms, projection_of
 from loaders.stages import prefetch
@@ -18,13 +18,16 @@ from loaders.stages.buffers import BufferPool
 from loaders.stages.transfer import Transfer
 from tests.augment.test_module import EVERYTHING, make_batch
 from tests.fields.lab import FIELDS
-from tests.helpers import DATA, assert_same_batches, numbered_dataset, numbered_frame
+from tests.helpers import DATA, assert_same_batches, convert, numbered_dataset, numbered_frame
+from tests.loading.yards import Yard
 
 # JPEG's rounding makes much of the least difference, so it is compared by itself, further down.
 NO_JPEG = EVERYTHING | {"photometric": {"jpeg": None}}
 ANY_LENS = NO_JPEG | {"preset": "any_lens", "rectify": True}
 MAPS = {"fields": "rgb rays depth_sharp normal", "clip_hop": 1}
 TRACKS = {"fields": "rgb tracks bindings instance", "views": 1}
+# Nothing is resampled, since a pixel that tipped over a cut would change the scale of them all.
+UNIT = {"fields": "rgb points sky", "max_depth": 9, "depth_quantile": 0.9, "normalise": True}
 CASES = [
     ("synth", MAPS | {"augment": NO_JPEG, "size": (40, 70)}),
     ("synth", MAPS | {"augment": ANY_LENS, "size": (27, 48)}),
@@ -32,6 +35,9 @@ CASES = [
     ("lab", {"fields": [*FIELDS, "rays"], "augment": NO_JPEG, "size": (40, 70)}),
     ("real", {"fields": "rgb rays", "size": (31, 49)}),
     ("real", {"fields": "rgb rays", "augment": ANY_LENS, "size": (31, 49)}),
+    ("yard", UNIT),
+    ("mix", {"optional_fields": "points sky tracks", "augment": ANY_LENS, "size": (27, 48)}),
+    ("meshes", {"fields": "tracks", "depth_quantile": 0.9, "normalise": True}),
     ("meshes", TRACKS | {"augment": "distort"}),
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -41,6 +47,16 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 def meshes():
     """Shards that are made already: converting Syn4D needs a package that a GPU node may lack."""
     return DATA / "format-v1/syn4d"
+
+
+@pytest.fixture(scope="module")
+def yard(tmp_path_factory):
+    return convert(Yard(frames=4), tmp_path_factory.mktemp("yard"))
+
+
+@pytest.fixture
+def mix(yard, meshes):
+    return {yard: 1, meshes: {"clip_hop": 6}}
 
 
 @pytest.fixture
@@ -144,6 +160,24 @@ def test_queries_and_the_augmenter_do_not_synchronise(request):
         work()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+def test_other_projects_batches_equal_the_cpus_and_do_not_synchronise(request, become):
+    def theirs(batch):
+        return [interop.vggt(batch), *interop.mapanything(batch)]
+
+    on_cpu, on_gpu = (next(iter(make_loader(request, ("yard", UNIT), d))) for d in ("cpu", "cuda"))
+    become("cuda")
+    theirs(on_gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            found = theirs(on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for pair in zip(found, theirs(on_cpu), strict=True):
+        assert_close(*pair)
 
 
 def test_queries_read_nothing_back(request):
