@@ -14,13 +14,12 @@ from shardify.common.settings import format_size
 from shardify.convert.declare import declare_columns
 from shardify.convert.encode import Encoder, Sample
 from shardify.convert.options import Options
-from shardify.convert.plan import GroupPlan, estimate_bytes, kept_bytes
+from shardify.convert.plan import GroupPlan, estimate_bytes, kept_bytes, video_bytes
 from shardify.format import tar
 from shardify.format.fields import sample_key
 from shardify.sources import BadSceneError, Scene, Source
 from shardify.sources.base import SceneDetails
 from shardify.sources.support.blame import blame
-from shardify.sources.support.video.frames import VIDEO_SUFFIXES
 from shardify.sources.workspace import Workspace
 
 log = logging.getLogger("shardify")
@@ -78,7 +77,7 @@ def suggest_smaller(
     columns = declare_columns(source, "compact")
     fields = {field for plan in plans for field in plan.fields}
     changes = {}
-    has_video = any(path.lower().endswith(VIDEO_SUFFIXES) for path in files)
+    has_video = any(map(video_bytes, scenes))
     if has_video and options.video != "keep" and not (options.max_side or options.jpeg):
         changes["video"] = "keep"
     if options.arrays != "compact" and any(columns[f].within for f in fields & columns.keys()):

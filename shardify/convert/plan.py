@@ -152,9 +152,17 @@ def estimate_bytes(
 
 def kept_bytes(scene: Scene, encoding: Encoding) -> int:
     """Of its videos or JPEG files, if they are stored as they are."""
-    suffixes: tuple[str, ...] = VIDEO_SUFFIXES if encoding.video == "keep" else ()
-    if not (encoding.jpeg or encoding.max_side):
-        suffixes += (".jpg", ".jpeg")
+    videos = video_bytes(scene) if encoding.video == "keep" else 0
+    jpegs = 0 if encoding.jpeg or encoding.max_side else _bytes_of(scene, (".jpg", ".jpeg"))
+    return videos + jpegs
+
+
+def video_bytes(scene: Scene) -> int:
+    """Of the videos that its pictures come from."""
+    return _bytes_of(scene, VIDEO_SUFFIXES) if scene.videos_hold_pictures else 0
+
+
+def _bytes_of(scene: Scene, suffixes: tuple[str, ...]) -> int:
     return sum(file.size for file in scene.files if file.path.lower().endswith(suffixes))
 
 

@@ -158,6 +158,8 @@ class Scene:
     """Shared by synchronised views."""
     alias: str = ""
     """One more name for `--scenes` to match."""
+    videos_hold_pictures: bool = True
+    """False if the videos among `files` hold other fields, which `--video keep` leaves alone."""
 
     @classmethod
     def bad(cls, name: str, error: BadSceneError, **listed: Any) -> "Scene":

@@ -119,6 +119,7 @@ class InfluxSynth(Release):
                 expected_size=USUAL_SIZE,
                 files=files,
                 scratch_bytes=sum(int(1.5 * f.size) for f in files if _is_archive(f.path)),
+                videos_hold_pictures=False,
             )
         if partial_scenes:
             message = "%d _full scenes, such as %s, lack fields that others have. They go without."
