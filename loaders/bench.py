@@ -2,14 +2,25 @@
 
 import math
 import time
+from collections import Counter
 
 import torch
 
 from loaders.clip_loader import ClipLoader
 from loaders.stages.stats import Stats
+from shardify.format import Dataset
 
 PACKETS_THAT_PAY = 3
 """For each frame delivered. Decoding one costs about as much as a frame of PNG."""
+
+
+def common_size(dataset: Dataset, split: str | None) -> tuple[int, int] | None:
+    """The size of most frames, if they have several: a batch needs one."""
+    scenes = [scene for group in dataset.groups_in(split) for scene in group.scenes]
+    frames: Counter[tuple[int, int]] = Counter()
+    for scene in scenes:
+        frames.update(dict.fromkeys(scene.extreme_sizes, scene.frames))
+    return frames.most_common(1)[0][0] if len(frames) > 1 else None
 
 
 def measure(loader: ClipLoader, seconds: float) -> tuple[float, Stats]:
@@ -61,7 +72,7 @@ def advise(loader: ClipLoader, stats: Stats) -> str:
     if stats["bottleneck"] == "reading":
         remote = ["raise `connections`", "set `cache_dir`"]
         changes = remote if dataset.store.remote else ["on a spinning disk, set `shuffle_window`"]
-        changes += ["ask for fewer `fields`", "convert with --arrays zstd or --max-side"]
+        changes += ["ask for fewer `fields`", "convert with --arrays compact, --jpeg or --max-side"]
     else:
         changes = ["give each rank more cores and `workers`"]
         if stats["augmenting_seconds"] > stats["decoding_seconds"] and loader.device.type == "cpu":

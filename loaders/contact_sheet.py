@@ -81,7 +81,9 @@ def _tiles(clip: dict[str, Tensor], schema: Schema) -> Iterator[Tile]:
         camera = "no camera" if focal.isnan() else f"f {focal:.0f} px   {lens}"
         yield picture, f"frame {clip['frame'][time]}   {camera}"
     if "rays" in clip:
-        yield _lens_grid(pictures[0], clip["rays"][0]), "straight lines through the lens"
+        known = clip["rays"][0].isfinite().any()
+        label = "straight lines through the lens" if known else "no camera, so no lens to show"
+        yield _lens_grid(pictures[0], clip["rays"][0]), label
     for name in schema.map_fields:
         if name in clip and name != "rgb":
             first = clip[name][0]

@@ -230,7 +230,7 @@ def load_config(augment: Augment) -> AugmentConfig:
     if isinstance(augment, os.PathLike) or str(augment).lower().endswith((".yaml", ".yml")):
         place = str(augment)
         augment = read_yaml(place)
-    elif isinstance(augment, str):
+    elif isinstance(augment, str) or str(augment) == "True":  # which is no preset either
         augment = {"preset": augment}
     if not isinstance(augment, Mapping):
         return parse_settings(augment or {}, AugmentConfig, place)

@@ -159,7 +159,7 @@ def copy(
     allow_restricted: Restricted = False,
     scratch: Scratch = None,
 ) -> None:
-    """Copy a dataset, checking every file, with the manifest last. Run it again to finish."""
+    """Copy a dataset, checking every file. Run it again to finish or mend the copy."""
     count = copy_dataset(
         source,
         dest,

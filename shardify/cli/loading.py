@@ -8,6 +8,8 @@ from typer import Argument, Option
 
 import shardify
 from shardify.cli.inspecting import Dest, Workers, print_table
+from shardify.common.errors import SettingError
+from shardify.format import Dataset
 from shardify.storage import LocalStore
 
 Split = Annotated[str | None, Option(help="[default: all scenes]")]
@@ -16,7 +18,9 @@ Augment = Annotated[str, Option(metavar="PRESET|FILE.yaml|none")]
 
 
 def preview(
-    dest: Annotated[str, Argument(help="A dataset, or a ClipLoader's arguments in FILE.yaml.")],
+    dest: Annotated[
+        str, Argument(metavar="DEST", help="A dataset, or a ClipLoader's arguments in FILE.yaml.")
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.png")] = Path("preview.png"),
     split: Split = None,
     scenes: Annotated[str | None, Option(metavar="GLOB")] = None,
@@ -29,7 +33,12 @@ def preview(
     views: Annotated[int | None, Option(min=1, help="[default: 2, where there are views]")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
-    """Save a contact sheet of augmented clips, with the lens's grid, depth, normals and tracks."""
+    """Save a picture of some augmented clips.
+
+    It shows the lens's grid, depth, normals, tracks and any other fields.
+    """
+    if output.suffix.lower() != ".png":
+        raise SettingError(f"-o {output}: a preview is a PNG. Give a name that ends in .png.")
     from loaders.preview import preview_file_png, preview_png
 
     chosen: dict[str, Any] = {
@@ -47,7 +56,8 @@ def preview(
         recipe = "influx_pp" if recipe is None else recipe
         picture = preview_png(dest, augment=recipe, clip_length=clip_length or 4, **chosen)
     LocalStore(output.parent).write(output.name, picture)
-    print(f"Saved {output}.")
+    changes = f", augmented by {recipe}. With --augment none, it shows the stored colours and lens"
+    print(f"Saved {output}{changes if recipe else ''}.")
 
 
 def bench(
@@ -57,7 +67,9 @@ def bench(
     augment: Augment = "none",
     batch_size: Annotated[int, Option(min=1)] = 8,
     clip_length: Annotated[int, Option(min=1)] = 1,
-    size: Annotated[tuple[int, int] | None, Option(metavar="H W")] = None,
+    size: Annotated[
+        tuple[int, int] | None, Option(metavar="H W", help="[default: that of most frames]")
+    ] = None,
     device: Annotated[str | None, Option(help="[default: the GPU, else the CPU]")] = None,
     workers: Workers = None,
     connections: Annotated[int, Option(min=1, help="Remote reads in flight.")] = 32,
@@ -67,15 +79,19 @@ def bench(
     import torch
 
     from loaders import ClipLoader
-    from loaders.bench import advise, advise_on_video, measure, stage_table
+    from loaders.augment.config import load_config
+    from loaders.bench import advise, advise_on_video, common_size, measure, stage_table
 
+    recipe = None if augment == "none" else augment
+    if not (size or load_config(recipe).resize) and (size := common_size(Dataset(dest), split)):
+        print(f"The frames differ in size, so this uses --size {size[0]} {size[1]}.")
     loader = ClipLoader(
         dest,
         split,
         shuffle=True,
         steps_per_epoch=max(2, 50_000 // batch_size),
         fields=fields or "rgb",
-        augment=None if augment == "none" else augment,
+        augment=recipe,
         batch_size=batch_size,
         clip_length=clip_length,
         size=size,
@@ -98,7 +114,10 @@ def demo(
         "shardify-demo"
     ),
 ) -> None:
-    """Render a small release, convert it, stream distorted clips and save a picture of them."""
+    """Try shardify without any data.
+
+    It renders a small release, converts it, and saves a picture of distorted clips.
+    """
     from shardify.demo.release import write_release
 
     shards = folder / "shards"

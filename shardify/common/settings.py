@@ -16,6 +16,20 @@ from shardify.common.errors import SettingError
 
 T = TypeVar("T")
 
+PLAIN_WORDS = {
+    "Object contains unknown field": "There is no setting",
+    "Object missing required field": "It needs",
+    "Invalid enum value": "There is no choice",
+    " | null`": "`",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`bool`": "true or false",
+    "`str`": "text",
+    "`array`": "a list",
+    "`object`": "a mapping",
+}
+"""For those of msgspec's complaints, which speak of JSON's types."""
+
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a YAML file."""
@@ -52,19 +66,21 @@ def parse_settings(settings: object, kind: type[T], place: str) -> T:
     try:
         return msgspec.convert(plain(settings), kind, strict=False)
     except msgspec.ValidationError as error:
-        choices = _choices(kind, str(error))
-        remedy = (
-            f"Choose from {', '.join(choices)}" if choices else "Correct or remove that setting"
-        )
-        raise SettingError(f"{place}: {error}. {remedy}.") from None
+        complaint, _, path = str(error).partition(" - at `$")
+        choices = _choices(kind, complaint, path)
+        remedy = f"Choose from {', '.join(choices)}" if choices else "Correct that"
+        for theirs, ours in PLAIN_WORDS.items():
+            complaint = complaint.replace(theirs, ours)
+        key = f", in `{path.strip('.`')}`" if path else ""
+        raise SettingError(f"{place}{key}: {complaint.rstrip('.')}. {remedy}.") from None
 
 
-def _choices(kind: type, complaint: str) -> list[str]:
+def _choices(kind: type, complaint: str, path: str) -> list[str]:
     """The keys or values that are allowed where msgspec found an unknown one."""
     if not complaint.startswith(("Object contains unknown field", "Invalid enum value")):
         return []
     found: Any = msgspec.inspect.type_info(kind)
-    for key in re.findall(r"\.(\w+)", complaint.partition(" - at `$")[2]):
+    for key in re.findall(r"\.(\w+)", path):
         found = next(field.type for field in found.fields if field.name == key)
         found = getattr(found, "types", [found])[0]  # of `X | None`
     return (

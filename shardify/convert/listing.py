@@ -40,8 +40,10 @@ def chosen_scenes(source: Source, options: Options) -> list[Scene]:
     ]
     if not scenes:
         hint = f"; scenes are named like {listed[0].name}" if listed else ""
+        globs = [options.scenes] if isinstance(options.scenes, str) else options.scenes or ()
+        quoted = " or ".join(map(repr, globs)) or "[]"
         raise SourceError(
-            f"No scene of the source matches --scenes {options.scenes}{hint}. Correct the pattern."
+            f"No scene of the source matches --scenes {quoted}{hint}. Correct the pattern."
             if options.scenes is not None
             else f"The source holds no {source.name} scenes. Check the path and --source."
         )

@@ -206,6 +206,10 @@ def _ratios(split: str | tuple[float, ...]) -> list[float]:
 
 
 def _from_file(path: str, scenes: Sequence[Scene], ids: Sequence[str]) -> Splits:
+    if path in SPLIT_NAMES and not Path(path).is_file():
+        raise SettingError(
+            f"--split says how scenes are divided. To convert only {path}, use --only-split {path}."
+        )
     try:
         content = json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:

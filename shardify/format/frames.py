@@ -1,7 +1,7 @@
 """`shardify.open`: single frames, and a table of all of them, in NumPy."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -48,6 +48,10 @@ class Frames:
 
     def __len__(self) -> int:
         return sum(self.scenes.values())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Every frame, scene by scene."""
+        return (self[name, n] for name, frames in self.scenes.items() for n in range(frames))
 
     def __repr__(self) -> str:
         return (

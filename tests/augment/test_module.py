@@ -125,7 +125,7 @@ def test_shipped_configs_load(path):
         ({"photometric": {"gamma": {"chance": 80}}}, "`chance` is 80"),
         ({"zoom": [2, 1]}, "`zoom`.*low to high"),
         ({"crop": float("nan")}, "`crop` is nan"),
-        ({"flip": "sometimes"}, r"\$\.flip"),
+        ({"flip": "sometimes"}, "in `flip`"),
     ],
 )
 def test_bad_config_is_named(augment, message):
