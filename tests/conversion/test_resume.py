@@ -130,9 +130,8 @@ def test_three_parts_at_once_with_one_killed(job, tmp_path, seed):
     parts[seed] = start(job, tmp_path, "--part", f"{seed + 1}/3")
 
     said = "".join(part.communicate()[1] for part in parts).splitlines()
-    assert [
-        line for line in said if not line.startswith(("No scene is in val", "The shards will"))
-    ] == []
+    expected = "No scene is in val", "The shards will", "Geometry: sound"
+    assert [line for line in said if not line.startswith(expected)] == []
     assert [part.returncode for part in parts] == [0] * 3
     assert digests(tmp_path) == job.digests
 
