@@ -32,6 +32,7 @@ def home(tmp_path_factory):
     write_recordings(folder)
     write(folder / "captures/garden", colmap())
     (folder / "configs").symlink_to(ROOT / "configs")
+    (folder / "mix.yaml").write_text(snippets(ROOT / "docs/sampling.md", "yaml")[0])
     lines = [
         line for page in PAGES for block in snippets(page, "sh") for line in block.splitlines()
     ]
