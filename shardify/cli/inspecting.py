@@ -13,7 +13,7 @@ from shardify.common.settings import format_size
 from shardify.format import Dataset
 from shardify.format.fields import field_of
 from shardify.geometry.checking import SCENES, check_geometry
-from shardify.geometry.report import per_cent
+from shardify.geometry.report import Report, per_cent
 from shardify.manage.describe import describe, with_column_bytes
 from shardify.manage.verify import verify as verify_dataset
 
@@ -88,12 +88,18 @@ def verify(
         raise SettingError("--sample is for --geometry. Add that, or drop it.")
     if deep or not geometry:
         _verify_files(dest, deep, workers)
-    if geometry:
-        _verify_geometry(dest, sample or SCENES, workers)
+    if not geometry:
+        print(f"{dest} is sound.")
+        return
+    report = check_geometry(Dataset(dest), sample or SCENES, workers)
+    _print_geometry(dest, report)
+    files = "are intact" if deep else "were not checked for damage: run this without --geometry"
+    print(f"\nThe files {files}.")
+    if report.status == "wrong":
+        sys.exit(1)
 
 
-def _verify_geometry(dest: str, sample: int, workers: int | None) -> None:
-    report = check_geometry(Dataset(dest), sample, workers)
+def _print_geometry(dest: str, report: Report) -> None:
     print(f"Geometry of {dest}: {report.headline()}.")
     if errors := report.errors():
         rows = [("Median error", "Scenes", "Pixels", "Of depth")]
@@ -104,8 +110,6 @@ def _verify_geometry(dest: str, sample: int, workers: int | None) -> None:
         print_table(rows)
     for paragraph in report.details():
         print(f"\n{paragraph}")
-    if report.status == "wrong":
-        sys.exit(1)
 
 
 def _verify_files(dest: str, deep: bool, workers: int | None) -> None:
@@ -115,4 +119,3 @@ def _verify_files(dest: str, deep: bool, workers: int | None) -> None:
             f"{len(faults)} files are damaged or missing:{lines}\nDelete the damaged ones. Then "
             "copy them again, or run `shardify convert` again, which rebuilds what is missing."
         )
-    print(f"{dest} is sound.")

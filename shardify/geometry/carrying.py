@@ -1,6 +1,6 @@
 """Carrying depth from one frame into another, through any lens. Points are (..., 3)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +16,8 @@ class Viewpoint:
     """World from camera."""
     depth_factor: Floats | float = 1.0
     """Depth times this is in the pose's unit. An array tries several at once."""
-    depth_along_rays: bool = False
+    ray_power: int = 0
+    """Depth is z times this power of its ray's length at z = 1, so 1 makes it the distance."""
 
     @classmethod
     def of(
@@ -29,11 +30,6 @@ class Viewpoint:
         is_pinhole = lens.name == "opencv" and not parameters.any()
         model = None if is_pinhole else lens.from_padded(parameters.tolist())
         return cls(Projection(np, fx, fy, cx, cy, model), pose)
-
-    def shifted(self, x: float, y: float) -> "Viewpoint":
-        """With its principal point moved."""
-        own = self.projection
-        return replace(self, projection=replace(own, cx=own.cx + x, cy=own.cy + y))
 
     def rays(self, x: Floats, y: Floats) -> Floats:
         """In the camera's axes, and of any length."""
@@ -56,9 +52,11 @@ class Viewpoint:
         return depth, own.at(x, y)
 
     def _depth_of(self, local: Floats) -> Floats:
-        if self.depth_along_rays:
-            return np.asarray(np.sqrt(np.einsum("...i,...i", local, local)))
-        return np.where(local[..., 2] > 0, local[..., 2], np.nan)
+        z = np.where(local[..., 2] > 0, local[..., 2], np.nan)
+        if not self.ray_power:
+            return z
+        distance = np.sqrt(np.einsum("...i,...i", local, local))
+        return np.asarray(distance if self.ray_power > 0 else z * z / distance)
 
 
 @dataclass(frozen=True, eq=False)

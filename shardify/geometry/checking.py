@@ -9,7 +9,7 @@ from functools import partial
 from shardify.common.settings import available_cores
 from shardify.format import Dataset
 from shardify.format.dataset import StoredScene
-from shardify.geometry.evidence import BetweenViews
+from shardify.geometry.evidence import BetweenFrames, BetweenViews, Evidence
 from shardify.geometry.gathering import SceneEvidence, between_views, depth_of
 from shardify.geometry.judging import Verdict, judge
 from shardify.geometry.report import Report, SceneReport
@@ -70,15 +70,24 @@ def _check_scene(
     own = SceneEvidence(dataset, scene)
     others = [s for s in sequences.get(scene.info.sequence or "", ()) if s is not scene]
     verdicts: dict[str, Verdict] = {}
+
+    def far_apart() -> Evidence | None:
+        """A second look at a long video, in which the camera may creep or pause."""
+        first = verdicts.get(BetweenFrames.name)
+        return None if first and first.is_firm else own.across_video(effort.frames)
+
     for gather in (
         partial(own.between_frames, effort.frames),
+        far_apart,
         own.against_points,
         lambda: between_views([own, *(SceneEvidence(dataset, s) for s in others[:MOST_VIEWS])]),
         own.against_meshes,
     ):
         if evidence := gather():
-            verdict = verdicts[evidence.name] = judge(evidence)
-            if not effort.is_thorough and verdict.status in ("sound", "wrong"):
+            verdict = judge(evidence)
+            if verdict.is_firm or evidence.name not in verdicts:
+                verdicts[evidence.name] = verdict
+            if verdict.is_firm and not effort.is_thorough:
                 break
     return SceneReport(scene.info.name, verdicts, "" if verdicts else own.lack())
 
@@ -86,7 +95,7 @@ def _check_scene(
 def _corroborated(reports: list[SceneReport]) -> list[SceneReport]:
     """Chance does not favour one and the same mistake in most of the scenes that tell anything."""
     telling = [report.verdict for report in reports if report.verdict.status != "unchecked"]
-    counts = Counter(v.fits[0] for v in telling if v.fits and not v.fits[0].has_odd_unit)
+    counts = Counter(v.fits[0] for v in telling if v.fits and not v.fits[0].is_fitted)
     least = max(SCENES_TO_CORROBORATE, len(telling) / 2)
 
     def firmer(verdict: Verdict) -> Verdict:

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardify.common.arrays import Array, Floats, Size
 from shardify.format import Column
+from shardify.geometry.sparse_depth import fitted_cells, is_sparse
 from shardify.kinds.depth import Depth
 
 SAMPLES_ACROSS_CELL = 4
@@ -42,23 +43,18 @@ class DepthGrid:
         height, width = (length // cell for length in stored.shape)
         start = stride // 2
         taken = stored[start : height * cell : stride, start : width * cell : stride]
-        depth = np.empty(taken.shape, np.float32)
-        with np.errstate(all="ignore"):
-            kind.to_convention(taken, depth)
-        known = depth > np.finfo(np.float32).tiny
-        inverse = np.divide(1, depth, out=np.zeros_like(depth), where=known)
+        inverse, middle = _inverse(taken, kind), start + (cell - stride + 1) / 2
 
         def sums(values: Array) -> Array:
             rows = values.reshape(height, count, -1).sum(axis=1, dtype=np.float32)
             return np.asarray(sum(rows[:, n::count] for n in range(count)))
 
+        if is_sparse(inverse > 0):
+            cells = fitted_cells(_inverse(stored, kind), cell, middle)
+        else:
+            cells = sums(inverse) / np.maximum(sums(inverse > 0), 1)
         scale_y, scale_x = (a / b for a, b in zip(picture, stored.shape, strict=True))
-        middle = start + (cell - stride + 1) / 2
-        return cls(
-            sums(inverse) / np.maximum(sums(known), 1),
-            (middle * scale_x, middle * scale_y),
-            (cell * scale_x, cell * scale_y),
-        )
+        return cls(cells, (middle * scale_x, middle * scale_y), (cell * scale_x, cell * scale_y))
 
     def foreground(self) -> "DepthGrid":
         """What is very far agrees under any translation, and in a wrong unit it may be the sky."""
@@ -99,3 +95,10 @@ class DepthGrid:
         depth = np.full(x.shape, np.nan)
         depth[inside] = 1 / np.where(inverse > 0, inverse, np.nan)
         return depth
+
+
+def _inverse(stored: Array, kind: Depth) -> Array:
+    depth = np.empty(stored.shape, np.float32)
+    with np.errstate(all="ignore"):
+        kind.to_convention(stored, depth)
+    return np.divide(1, depth, out=np.zeros_like(depth), where=depth > np.finfo(np.float32).tiny)

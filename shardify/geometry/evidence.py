@@ -1,7 +1,7 @@
 """What labels can be tested against: other frames' depth, a reconstruction's points, and meshes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,6 +40,10 @@ class Evidence(ABC):
     """A greater median miss is no agreement."""
     too_little: ClassVar[str] = "there are too few points"
 
+    def __init__(self, cameras: Iterable[StoredCamera]) -> None:
+        self.focal = float(np.median([c.viewpoint.projection.fx / c.pixel[0] for c in cameras]))
+        """The usual one, in the source's pixels."""
+
     @abstractmethod
     def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
         """(G, P): by how much each point of each group misses, as a share of its distance.
@@ -65,14 +69,14 @@ class _Pixels:
 
     def __init__(self, camera: StoredCamera, x: Floats, y: Floats, depth: Floats) -> None:
         self.camera, self.x, self.y, self.depth = camera, x, y, depth
-        self._rays: dict[tuple[float, float], Floats] = {}
+        self._rays: dict[tuple[float, ...], Floats] = {}
 
     def lifted(self, reading: Reading, factors: Floats | None = None) -> tuple[Viewpoint, Floats]:
         viewpoint = self.camera.under(reading, factors)
-        if reading.shift not in self._rays:
-            self._rays[reading.shift] = viewpoint.rays(self.x, self.y)
+        if (lens := (reading.zoom, *reading.shift)) not in self._rays:
+            self._rays[lens] = viewpoint.rays(self.x, self.y)
         used = _used(factors)
-        return viewpoint, viewpoint.lift(self._rays[reading.shift][used], self.depth[used])
+        return viewpoint, viewpoint.lift(self._rays[lens][used], self.depth[used])
 
 
 def _used(factors: Floats | None) -> slice:
@@ -87,6 +91,7 @@ class BetweenFrames(Evidence):
     too_little = "no two of the sampled frames overlap"
 
     def __init__(self, frames: Sequence[tuple[StoredCamera, DepthGrid]]) -> None:
+        super().__init__(camera for camera, _ in frames)
         self._grids = [grid for _, grid in frames]
         self._frames = [_Pixels(camera, *grid.sample(POINTS_A_FRAME)) for camera, grid in frames]
         self._are_two = ~np.eye(len(frames), dtype=bool)
@@ -155,15 +160,16 @@ class AgainstPoints(Evidence):
 
     def __init__(self, frames: Sequence[tuple[StoredCamera, Floats, Floats]]) -> None:
         """Each with (N, 2) pixels and (N, 3) points."""
+        super().__init__(camera for camera, _, _ in frames)
         self._frames = frames
-        self._focal = np.concatenate(
+        self._focals = np.concatenate(
             [np.full(len(pixels), camera.viewpoint.projection.fx) for camera, pixels, _ in frames]
         )
-        self.tolerance = max(LOOSE_ANGLE, LOOSE_PIXELS / float(np.median(self._focal)))
+        self.tolerance = max(LOOSE_ANGLE, LOOSE_PIXELS / float(np.median(self._focals)))
 
     def misses(self, reading: Reading, factors: Floats | None = None) -> Floats:
         """None is hidden, and one that the lens does not see is far off."""
-        return np.asarray(-np.fmin(self._distances(reading) / self._focal, 1))
+        return np.asarray(-np.fmin(self._distances(reading) / self._focals, 1))
 
     def pixels(self) -> Floats:
         return self._distances(AS_STORED)
@@ -183,6 +189,7 @@ class AgainstMeshes(Evidence):
 
     def __init__(self, frames: Sequence[tuple[StoredCamera, Floats, Floats]]) -> None:
         """Each with (3, N) x, y and depth, and (N, 3, 3) corners in the world."""
+        super().__init__(camera for camera, _, _ in frames)
         self._frames = [_Pixels(camera, *pixels) for camera, pixels, _ in frames]
         self._corners = [corners[:, 0] for _, _, corners in frames]
         normals = [np.cross(c[:, 1] - c[:, 0], c[:, 2] - c[:, 0]) for _, _, c in frames]

@@ -22,7 +22,7 @@ from shardify.geometry.evidence import (
     Evidence,
     StoredCamera,
 )
-from shardify.geometry.sampling import chosen_frames, nearest_first
+from shardify.geometry.sampling import FARTHEST_IN_TIME, chosen_frames, nearest_first
 from shardify.geometry.sightings import FRAME, PLACE, POINT
 from shardify.kinds.depth import Depth
 from shardify.lenses import lens_models
@@ -31,7 +31,7 @@ GRID_SIDE = 160
 VIEWS = 4
 MESHES_A_FRAME = 3
 BEYOND_ANY_LIMIT = 1e8
-"""Metres. In a wrong unit, nearly all depth may lie beyond the limit that its source declares."""
+"""Metres. In a wrong unit, much of the depth may lie beyond the limit that its source declares."""
 
 
 def depth_of(scene: StoredScene) -> Column | None:
@@ -59,11 +59,17 @@ class SceneEvidence:
         if not self._has_camera.any():
             return "the intrinsics are unknown"
         if self.usable.sum() > 1:
-            return "the sampled depth maps are empty, or beyond the source's `max_depth_m`"
+            return "the sampled depth maps are too sparse, or hold one value"
         return "fewer than two frames have depth" if self._depth else "there are too few points"
 
-    def between_frames(self, count: int) -> Evidence | None:
-        usable = np.flatnonzero(self.usable)
+    def across_video(self, count: int) -> Evidence | None:
+        """As `between_frames`, of the video sped up until they span it."""
+        stride = int(self.usable.sum()) // FARTHEST_IN_TIME
+        is_long = self.scene.info.ordered and stride > 1
+        return self.between_frames(count, stride) if is_long else None
+
+    def between_frames(self, count: int, stride: int = 1) -> Evidence | None:
+        usable = np.flatnonzero(self.usable)[::stride]
         chosen = chosen_frames(self.poses[usable], count, ordered=self.scene.info.ordered)
         return _between(BetweenFrames, [(self, frame) for frame in usable[chosen].tolist()])
 
@@ -99,13 +105,10 @@ class SceneEvidence:
     def depth_grid(self, frame: int, side: int = GRID_SIDE) -> DepthGrid:
         assert self._depth
         stored, kind = self._read(frame, self._depth.name), cast(Depth, self._depth.make_kind())
-        size = self._sizes(frame)[0]
-        grid = DepthGrid.of(stored, kind, size, side)
-        if np.count_nonzero(grid.inverse) < grid.inverse.size / 10:
-            # The greatest value is likely to stand for the sky.
-            rest = np.where(stored < np.nanmax(stored, initial=0), stored, 0)
-            return DepthGrid.of(rest, Depth(kind.units_per_metre, BEYOND_ANY_LIMIT), size, side)
-        return grid
+        # The greatest value is likely to stand for the sky.
+        rest = np.where(stored < np.nanmax(stored, initial=0), stored, 0)
+        unlimited = Depth(kind.units_per_metre, BEYOND_ANY_LIMIT)
+        return DepthGrid.of(rest, unlimited, self._sizes(frame)[0], side)
 
     def _sizes(self, frame: int) -> tuple[Size, Size]:
         (sizes,) = self._dataset.sizes(self.scene, [frame])

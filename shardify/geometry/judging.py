@@ -3,13 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
 from typing import Literal
 
 import numpy as np
 
+from shardify.geometry.candidates import candidates
 from shardify.geometry.evidence import Evidence
-from shardify.geometry.readings import AS_STORED, Reading, factors_near
+from shardify.geometry.readings import (
+    AS_STORED,
+    DEPTH_RIVALS,
+    OTHER_RIVALS,
+    POSE_RIVALS,
+    RARE_AXES,
+    Reading,
+)
 from shardify.geometry.votes import (
     EXACT,
     FEWEST_POINTS,
@@ -32,12 +39,12 @@ _UNANIMOUS = replace(_TO_CONVICT, odds=12, gain=0.15)
 _EVERYWHERE = replace(_TO_SUSPECT, odds=10, gain=0.95)
 """For a factor that no two units have, but any steady motion may."""
 _FOR_HALF_PIXEL = Margin(noises=0.5, least=1e-6, odds=3)
-_SEARCH = ((2**10, 21), (2, 9), (2**0.25, 9), (2**0.0625, 9))
-"""Each round tries so many depth factors, up to so many times the best one so far."""
 _VAST = 20
 """Nothing that moves passes for a depth factor beyond this."""
 _FEW_PAIRS, _CURE = 6, 10
 """Where chance has an easy game, a reading must make the error so many times smaller."""
+_RELIEF = 3
+"""The same, for rare axes to be named at all: one of so many helps a little with any bad poses."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,12 @@ class Verdict:
     mended_share: float = math.nan
     shift: float | None = None
     """What cx and cy lack: 0, 0.5 or -0.5. None if the data cannot show it."""
+    blind_to: tuple[str, ...] = ()
+    """The mistakes that would not show in a sound scene."""
+
+    @property
+    def is_firm(self) -> bool:
+        return self.status in ("sound", "wrong")
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -72,8 +85,7 @@ class _Judge:
         evidence, seen = self._evidence, self._seen
         pixels = median_size(evidence.pixels()[seen])
         found = Verdict("unchecked", share=self._error(AS_STORED), pixels=pixels)
-        rivals = AS_STORED.rivals(has_depth=evidence.has_depth)
-        doubts = [name for name, other in rivals if not self._beats(AS_STORED, other, _TO_CONFIRM)]
+        doubts = self._unrefuted(POSE_RIVALS | DEPTH_RIVALS if evidence.has_depth else POSE_RIVALS)
         if (doubts or not found.share < EXACT) and (fits := self._best_suspects()):
             status: Status = "wrong" if self._convicts(fits[0]) else "doubtful"
             return replace(found, status=status, fits=fits, mended_share=self._error(fits[0]))
@@ -85,30 +97,23 @@ class _Judge:
             return replace(found, status="wrong" if is_wrong else "doubtful")
         found = replace(found, shift=self._shift())
         if doubts:
-            names = " or ".join(dict.fromkeys(doubts))
+            names = " or ".join(doubts)
             return replace(found, reason=f"the scene and the motion would not show {names}")
-        return replace(found, status="sound")
+        return replace(found, status="sound", blind_to=self._unrefuted(OTHER_RIVALS))
+
+    def _unrefuted(self, rivals: dict[Reading, str]) -> tuple[str, ...]:
+        names = (n for own, n in rivals.items() if not self._beats(AS_STORED, own, _TO_CONFIRM))
+        return tuple(dict.fromkeys(names))
 
     def _best_suspects(self) -> tuple[Reading, ...]:
-        fits = [reading for reading in self._candidates() if self._suspects(reading)]
+        fits = [reading for reading in candidates(self._evidence) if self._suspects(reading)]
         best = [a for a in fits if not any(self._beats(b, a, _TO_CONFIRM) for b in fits)] or fits
-        best.sort(key=lambda own: (own.oddness, -fitness(self._misses(own))))
-        return tuple(own for own in best if own.oddness == best[0].oddness)
-
-    def _candidates(self) -> list[Reading]:
-        has_depth, either = self._evidence.has_depth, (False, True)
-        readings = [Reading(*flags) for flags in product(either, either, either[: 1 + has_depth])]
-        for reading in readings[:] if has_depth else ():
-            factors = factors_near(self._best_factor(reading))
-            readings += [replace(reading, factor=factor) for factor in factors]
-        return [reading for reading in dict.fromkeys(readings) if reading != AS_STORED]
-
-    def _best_factor(self, reading: Reading) -> float:
-        factor = self._evidence.neutral_factor(reading)
-        for reach, count in _SEARCH:
-            factors = factor * np.geomspace(1 / reach, reach, count)
-            factor = float(factors[fitness(self._evidence.misses(reading, factors)).argmax()])
-        return factor if 0 < factor < math.inf else 1.0
+        best.sort(key=lambda own: -fitness(self._misses(own)))
+        least = min((own.oddness for own in best), default=0)
+        # Wrong intrinsics can pass for a likelier mistake, whose remedy would do harm.
+        lens = [own for own in best if own.changes_intrinsics][:1]
+        likeliest = [own for own in best if own.oddness == least and not own.changes_intrinsics]
+        return (*lens, *likeliest)
 
     def _suspects(self, reading: Reading) -> bool:
         is_fitter = fitness(self._misses(reading)) > fitness(self._misses(AS_STORED))
@@ -116,24 +121,31 @@ class _Judge:
             return False
         if reading.is_contrived and not self._beats(reading, AS_STORED, _TO_CONVICT):
             return False
-        if reading.factor == 1 and self._seen.sum() >= FEWEST_POINTS:
-            return True
-        # Frames that look alike agree if they are taken not to move, so the unit must be pinned.
-        others = reading.other_units() if self._evidence.has_depth else ()
+        if reading.axes in RARE_AXES and not self._cures(reading, _RELIEF):
+            return False
+        # Frames that look alike agree if they are taken not to move, so a scale must be pinned.
+        others = [replace(reading, zoom=reading.zoom / 2)] if reading.zoom < 0.9 else []
+        if self._evidence.has_depth and (reading.factor != 1 or self._seen.sum() < FEWEST_POINTS):
+            others += reading.other_units()
         return all(self._beats(reading, other, _TO_SUSPECT) for other in others)
 
     def _convicts(self, reading: Reading) -> bool:
         """Moving things and shaky poses can pass for a motion that is reversed or scaled."""
-        keeps_motion = replace(reading, along_rays=False) == AS_STORED
+        keeps_motion = replace(reading, ray_power=0) == AS_STORED
         if keeps_motion or not (reading.is_contrived or 1 / _VAST < reading.factor < _VAST):
             return True
-        is_odd = self._evidence.may_move and reading.has_odd_unit
+        is_odd = self._evidence.may_move and reading.is_fitted
         is_clear = self._beats(reading, AS_STORED, _EVERYWHERE if is_odd else _TO_CONVICT)
-        if self._evidence.may_move and (reading.factor != 1 or len(self._seen) <= _FEW_PAIRS):
-            is_cure = not self._error(AS_STORED) < _CURE * self._error(reading)
-            return is_clear and is_cure and not reading.is_contrived
-        is_single = len(reading.mistakes) == 1
-        return is_clear or (is_single and self._beats(reading, AS_STORED, _UNANIMOUS))
+        if self._evidence.may_move and (
+            is_odd or reading.factor != 1 or len(self._seen) <= _FEW_PAIRS
+        ):
+            return is_clear and self._cures(reading, _CURE) and not reading.is_contrived
+        is_plain = self._beats(reading, AS_STORED, _UNANIMOUS) or self._cures(reading, _CURE)
+        return is_clear or (len(reading.mistakes) == 1 and is_plain)
+
+    def _cures(self, reading: Reading, times: float) -> bool:
+        """Also where the stored labels have no error to speak of, since nothing overlaps."""
+        return not self._error(AS_STORED) < times * self._error(reading)
 
     def _shift(self) -> float | None:
         """A lens that is a little off gains from some shift too, so it must peak in x and in y."""

@@ -6,10 +6,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardify.common.arrays import Floats
+from shardify.geometry import mistakes
 from shardify.geometry.carrying import Viewpoint
+from shardify.geometry.mistakes import Mistake
 
-_FROM_OPENGL = np.diag([1.0, -1, -1, 1])
-_USUAL_UNITS = (10, 100, 256, 1000, 4000, 5000, 10000, 1 / 0.3048, 1 / 0.0254)
+OPENCV, OPENGL = "OpenCV", "OpenGL"
+AXES = {
+    OPENCV: ("right-down-forward", (1, 2, 3)),
+    OPENGL: ("right-up-backward", (1, -2, -3)),
+    "NED": ("forward-right-down", (2, 3, 1)),
+    "ROS body": ("forward-left-up", (-2, -3, 1)),
+    "PyTorch3D": ("left-up-forward", (-1, -2, 3)),
+}
+"""Where a camera's x, y and z point, and which columns of its rotation are ours, from 1."""
+RARE_AXES = tuple(name for name in AXES if name not in (OPENCV, OPENGL))
+_USUAL_UNITS = (5, 10, 100, 256, 1000, 4000, 5000, 10000, 1 / 0.3048, 1 / 0.0254)
 _USUAL_FACTORS = (1, *_USUAL_UNITS, *(1 / unit for unit in _USUAL_UNITS))
 _NEAR, _VERY_NEAR = 0.15, 0.02
 
@@ -17,10 +28,13 @@ _NEAR, _VERY_NEAR = 0.15, 0.02
 @dataclass(frozen=True)
 class Reading:
     inverted: bool = False
-    opengl: bool = False
-    along_rays: bool = False
+    axes: str = OPENCV
+    ray_power: int = 0
+    """As in `Viewpoint`."""
     factor: float = 1.0
     """Depth times this is in the poses' unit."""
+    zoom: float = 1.0
+    """For fx and fy to be multiplied by."""
     shift: tuple[float, float] = (0, 0)
     """To be added to cx and cy, in the source's pixels."""
 
@@ -29,71 +43,69 @@ class Reading:
     ) -> Viewpoint:
         """`pixel` is the width and height of one of the source's. `factors` replace its own."""
         pose = np.asarray(np.linalg.inv(stored.pose)) if self.inverted else stored.pose
+        if self.axes != OPENCV:
+            columns = np.array([*AXES[self.axes][1], 4])
+            pose = pose[:, abs(columns) - 1] * np.sign(columns)
+        lens = stored.projection
+        if self.changes_intrinsics:
+            cx, cy = lens.cx + self.shift[0] * pixel[0], lens.cy + self.shift[1] * pixel[1]
+            lens = replace(lens, fx=lens.fx * self.zoom, fy=lens.fy * self.zoom, cx=cx, cy=cy)
         factor = self.factor if factors is None else factors[:, None]
-        seen = Viewpoint(
-            stored.projection, pose @ _FROM_OPENGL if self.opengl else pose, factor, self.along_rays
-        )
-        x, y = self.shift
-        return seen.shifted(x * pixel[0], y * pixel[1]) if x or y else seen
-
-    def rivals(self, *, has_depth: bool) -> list[tuple[str, "Reading"]]:
-        """Each mistake that it would be, if that other reading were the true one."""
-        rivals = [
-            ("inverted poses", replace(self, inverted=not self.inverted)),
-            ("OpenGL axes", replace(self, opengl=not self.opengl)),
-        ]
-        if has_depth:
-            rivals.append(("ray distance", replace(self, along_rays=not self.along_rays)))
-            rivals += [("a depth unit", other) for other in self.other_units()]
-        return rivals
+        return Viewpoint(lens, pose, factor, self.ray_power)
 
     def other_units(self) -> list["Reading"]:
         return [replace(self, factor=self.factor * change) for change in (0.5, 2)]
 
     @property
-    def has_odd_unit(self) -> bool:
-        return self.factor not in _USUAL_FACTORS
+    def changes_intrinsics(self) -> bool:
+        return self.zoom != 1 or any(self.shift)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it has a number that is free, and so may fit by chance."""
+        return self.factor not in _USUAL_FACTORS or self.changes_intrinsics
 
     @property
     def is_contrived(self) -> bool:
-        """With a free factor and a second mistake, some reading fits any one thing that moves."""
-        return self.has_odd_unit and len(self.mistakes) > 1
+        """With a free number and a second mistake, some reading fits any one thing that moves."""
+        return self.is_fitted and len(self.mistakes) > 1
+
+    @property
+    def is_rare(self) -> bool:
+        return self.axes in RARE_AXES or self.ray_power < 0 or any(self.shift)
 
     @property
     def oddness(self) -> float:
         """Of two readings that fit, the less odd is the likelier."""
-        return len(self.mistakes) + self.has_odd_unit / 2
+        return len(self.mistakes) + self.is_fitted / 2 + self.is_rare / 4
 
     @property
-    def mistakes(self) -> list[str]:
+    def mistakes(self) -> list[Mistake]:
         """What the stored labels suffer from, if this is how they were meant."""
-        return [name for name, _ in self._faults()]
-
-    @property
-    def remedies(self) -> list[str]:
-        return [remedy for _, remedy in self._faults()]
-
-    def _faults(self) -> list[tuple[str, str]]:
-        faults = []
-        if self.inverted:
-            faults.append(("inverted poses", "invert each pose, which is now camera from world"))
-        if self.opengl:
-            remedy = "negate the second and third column of each world-from-camera pose"
-            faults.append(("OpenGL axes", remedy))
+        found = [mistakes.INVERTED] * self.inverted
+        if self.axes != OPENCV:
+            found.append(mistakes.other_axes(self.axes, *AXES[self.axes]))
         if self.factor != 1:
-            by, size = (self.factor, "small") if self.factor > 1 else (1 / self.factor, "large")
-            remedy = (
-                f"{'multiply' if self.factor > 1 else 'divide'} the depth by {by:.5g}, or "
-                f"{'divide' if self.factor > 1 else 'multiply'} the poses' translations by it"
-            )
-            faults.append((f"a depth unit ({by:.5g} times too {size} for the poses)", remedy))
-        if self.along_rays:
-            remedy = "divide each depth by the length of its pixel's ray at z = 1"
-            faults.append(("ray distance for z", remedy))
-        return faults
+            found.append(mistakes.depth_unit(self.factor))
+        if self.ray_power:
+            found.append(mistakes.RAY_FOR_Z if self.ray_power > 0 else mistakes.Z_FOR_RAY)
+        if self.changes_intrinsics:
+            found.append(mistakes.intrinsics(self.zoom, self.shift))
+        return found
 
 
 AS_STORED = Reading()
+POSE_RIVALS = {Reading(inverted=True): "inverted poses", Reading(axes=OPENGL): "OpenGL axes"}
+DEPTH_RIVALS = {
+    Reading(ray_power=1): "ray distance",
+    **dict.fromkeys(AS_STORED.other_units(), "a depth unit"),
+}
+"""The data must speak against each of these for labels to be sound."""
+OTHER_RIVALS = {
+    **{Reading(zoom=zoom): "a wrong focal length" for zoom in (0.8, 1.25)},
+    **{Reading(axes=axes): f"{axes} axes" for axes in RARE_AXES},
+}
+"""Plain motions hide these, as driving straight does the focal length. A report says so."""
 
 
 def factors_near(estimate: float) -> list[float]:

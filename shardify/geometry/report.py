@@ -46,10 +46,17 @@ class SceneReport:
         return shown.pop() if len(shown) == 1 and self.verdict.status != "wrong" else None
 
     @property
+    def blind_to(self) -> set[str]:
+        """The mistakes that none of a sound scene's evidence would show."""
+        own = [set(v.blind_to) for v in self.verdicts.values() if v.status == "sound"]
+        return set.intersection(*own) if self.verdict.status == "sound" else set()
+
+    @property
     def cause(self) -> str:
         verdict = self.verdict
         if verdict.fits:
-            names = ", or else ".join(" and ".join(fit.mistakes) for fit in verdict.fits)
+            fits = (" and ".join(own.name for own in fit.mistakes) for fit in verdict.fits)
+            names = ", or else ".join(dict.fromkeys(fits))
             return names if verdict.status == "wrong" else f"perhaps {names}"
         if verdict.status in ("wrong", "doubtful"):
             kind = next(kind for kind, own in self.verdicts.items() if own is verdict)
@@ -98,7 +105,9 @@ class Report:
             kind, (_, pixels, error) = next(iter(self.errors().items()))
             size = f"{pixels:,.3f} px" + ("" if math.isnan(error) else f" and {per_cent(error)}")
             shifted = any(scene.shift for scene in self.scenes)
-            return f"sound in {share}, to {size} {kind}" + ", but half a pixel off" * shifted
+            line = f"sound in {share}, to {size} {kind}" + ", but half a pixel off" * shifted
+            blind_to = " or ".join(sorted(set.intersection(*(s.blind_to for s in chosen))))
+            return f"{line}; the motion would not show {blind_to}" if blind_to else line
         cause, scenes = next(iter(_by_cause(chosen).items()))
         if self.status == "unchecked":
             return f"cannot be checked: {cause}"
@@ -111,6 +120,9 @@ class Report:
             for cause, scenes in _by_cause(self.with_status(status)).items():
                 if status in labels:
                     yield f"{labels[status]}: {cause}.\n{_names(scenes)}{_remedy(scenes)}"
+        for name in sorted({name for scene in self.scenes for name in scene.blind_to}):
+            blind = [scene for scene in self.scenes if name in scene.blind_to]
+            yield f"Sound, but the motion would not show {name}.\n{_names(blind)}"
         yield from self._pixel_centres()
         left = []
         if len(self.scenes) < self.checkable:
@@ -159,12 +171,18 @@ def _remedy(scenes: Sequence[SceneReport]) -> str:
     stored = "Nothing overlaps" if math.isnan(error) else f"The error is {per_cent(error)}"
     if not verdicts[0].fits:
         motion = ", unless most of the picture moves" * (verdicts[0].status == "doubtful")
-        return f"\n  {stored}. Look at the intrinsics and at which frame has which pose{motion}."
+        suspects = "the intrinsics, the order of a quaternion, and which frame has which pose"
+        return f"\n  {stored}. Look at {suspects}{motion}."
     mended = per_cent(_median(verdict.mended_share for verdict in verdicts))
+    fits = [fit.mistakes for fit in verdicts[0].fits]
+    remedies = ". Or else, ".join("; then ".join(own.remedy for own in fit) for fit in fits)
+    # One at a time, since a layout inverts before it changes axes.
+    in_layout = ". Or else, ".join(dict.fromkeys(fit[0].in_layout for fit in fits))
+    scope = "" if all(v.fits == verdicts[0].fits for v in verdicts) else f" for {scenes[0].name}"
     return (
         f"\n  {stored} as stored; without the mistake, the error is {mended}."
-        f"\n  Remedy, in the source or its layout: {'; '.join(verdicts[0].fits[0].remedies)}. "
-        "Then convert again."
+        f"\n  Remedy{scope}: {remedies}."
+        f"\n  In a layout: {in_layout}.\n  Then convert and check again."
     )
 
 
