@@ -37,7 +37,7 @@ _TO_CONVICT = Margin(noises=3, least=4e-3, odds=10, gain=0.7)
 _UNANIMOUS = replace(_TO_CONVICT, odds=12, gain=0.15)
 """Where much agrees either way, as level ground does."""
 _EVERYWHERE = replace(_TO_SUSPECT, odds=10, gain=0.95)
-"""For a factor that no two units have, but any steady motion may."""
+"""For a number that was fitted, as it can be to any steady motion."""
 _FOR_HALF_PIXEL = Margin(noises=0.5, least=1e-6, odds=3)
 _VAST = 20
 """Nothing that moves passes for a depth factor beyond this."""
@@ -53,7 +53,7 @@ class Verdict:
     reason: str = ""
     """Why it is unchecked."""
     fits: tuple[Reading, ...] = ()
-    """Those that are better than the stored one, and as good as each other; the simplest first."""
+    """Those that are better than the stored one, and as good as each other."""
     share: float = math.nan
     pixels: float = math.nan
     """The median errors as stored."""
@@ -99,7 +99,9 @@ class _Judge:
         if doubts:
             names = " or ".join(doubts)
             return replace(found, reason=f"the scene and the motion would not show {names}")
-        return replace(found, status="sound", blind_to=self._unrefuted(OTHER_RIVALS))
+        half = fitness(self._misses(AS_STORED)) / 2
+        close = {own: n for own, n in OTHER_RIVALS.items() if fitness(self._misses(own)) > half}
+        return replace(found, status="sound", blind_to=self._unrefuted(close))
 
     def _unrefuted(self, rivals: dict[Reading, str]) -> tuple[str, ...]:
         names = (n for own, n in rivals.items() if not self._beats(AS_STORED, own, _TO_CONFIRM))
@@ -134,11 +136,11 @@ class _Judge:
         keeps_motion = replace(reading, ray_power=0) == AS_STORED
         if keeps_motion or not (reading.is_contrived or 1 / _VAST < reading.factor < _VAST):
             return True
-        is_odd = self._evidence.may_move and reading.is_fitted
-        is_clear = self._beats(reading, AS_STORED, _EVERYWHERE if is_odd else _TO_CONVICT)
-        if self._evidence.may_move and (
-            is_odd or reading.factor != 1 or len(self._seen) <= _FEW_PAIRS
-        ):
+        may_move = self._evidence.may_move
+        margin = _EVERYWHERE if may_move and reading.is_fitted else _TO_CONVICT
+        is_clear = self._beats(reading, AS_STORED, margin)
+        has_number = reading.factor != 1 or reading.changes_intrinsics
+        if may_move and (has_number or len(self._seen) <= _FEW_PAIRS):
             return is_clear and self._cures(reading, _CURE) and not reading.is_contrived
         is_plain = self._beats(reading, AS_STORED, _UNANIMOUS) or self._cures(reading, _CURE)
         return is_clear or (len(reading.mistakes) == 1 and is_plain)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from shardify.geometry.evidence import AgainstPoints, BetweenFrames
+from shardify.geometry.evidence import AgainstMeshes, AgainstPoints, BetweenFrames, BetweenViews
 from shardify.geometry.judging import Status, Verdict
 
 NAMES_SHOWN = 10
@@ -27,10 +27,11 @@ class SceneReport:
         own = dict(self.verdicts)
         if len(own) > 1 and self._has(AgainstPoints.name, "sound"):
             del own[AgainstPoints.name]  # they vouch for the cameras, but not for the depth
-        if self._has(BetweenFrames.name, "doubtful") and any(
-            verdict.status == "sound" for verdict in own.values()
-        ):
+        if self._has(BetweenFrames.name, "doubtful") and self._has(AgainstMeshes.name, "sound"):
             del own[BetweenFrames.name]  # so it was motion
+        frames = own.get(BetweenFrames.name, Verdict("unchecked"))
+        if frames.reason == BetweenFrames.too_little and self._has(BetweenViews.name, "sound"):
+            del own[BetweenViews.name]  # a rig's agree on any path
         return min(
             own.values(),
             key=lambda verdict: (get_args(Status).index(verdict.status), not verdict.fits),

@@ -68,6 +68,7 @@ def test_the_command_names_one_wrong_view_and_its_remedy(syn4d, tmp_path):
     assert result.exit_code == 1
     assert "wrong in 1 of 3 sampled scenes: inverted poses" in result.stdout
     assert "1 scene: mini_yard/seq_000000_1\n" in result.stdout and "invert each" in result.stdout
+    assert "The files were not checked" in result.stdout
 
 
 @pytest.mark.parametrize(("shift", "remedy"), [(-0.5, "add 0.5 to"), (0.5, "subtract 0.5 from")])
@@ -146,6 +147,17 @@ def test_views_check_cameras_that_stand_still(tmp_path):
     views = [scene(f"v{n}", [one] * 2, sequence="q") for n, one in enumerate(shots(orbit(3)))]
     report = check(convert(Listed(*views), tmp_path))
     assert len(report.with_status("sound")) == 3 and list(report.errors()) == ["between views"]
+
+
+@pytest.mark.parametrize("drift", [[0, 0, 0.5], [99, 0, 0]], ids=["disagrees", "no overlap"])
+def test_a_rig_on_a_wrong_path_is_not_sound(tmp_path, drift):
+    def drifting(frame):
+        steps = (np.outer([*drift, 0], [0, 0, 0, n]) for n in range(3))
+        return [planting.with_pose(step.__add__)(frame) for step in steps]
+
+    views = [scene(f"v{n}", drifting(one), sequence="q") for n, one in enumerate(shots(orbit(3)))]
+    (found,) = check(convert(Listed(*views), tmp_path), count=1).scenes
+    assert found.verdicts["between views"].status == "sound" != found.verdict.status
 
 
 def test_a_sample_is_bounded_and_has_every_family(tmp_path, monkeypatch):
