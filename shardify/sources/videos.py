@@ -40,6 +40,7 @@ class Videos(Release):
     def scenes(self, request: Request) -> list[Scene]:
         tree = Tree.listed(self.store, self.files)
         entries = tree.part(filter(_is_video, tree)).entries()
+        is_alone = tree.is_whole and len(entries) == 1  # a hash might leave `train` empty
 
         def scene(path: str) -> Scene:
             # With its suffix, so that `a.mov` keeps its name when `a.mp4` comes to lie beside it.
@@ -49,6 +50,7 @@ class Videos(Release):
                 name,
                 partial(_frames, own, path, TIME in request.fields),
                 (*BASE_FIELDS, TIME),
+                split="train" if is_alone else None,
                 split_id=_recording(stem),
                 alias=stem,
                 files=[FileInfo(path, entry.size, stored.modified, stored.version)],

@@ -143,6 +143,12 @@ def test_the_files_of_one_recording_share_a_split(tmp_path):
     assert [ids[name] for name in names] == ["a/GX010007"] * 2 + ["a/GX010008"] + ["IMG_0001"] * 2
 
 
+def test_a_lone_video_is_trained_on(tmp_path):
+    dataset = converted(tmp_path, CLIP, name="a1.mp4")  # its hash says `val`
+
+    assert shardify.open(dataset).dataset.manifest.splits == {"train": 1}
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     write(tmp_path / "in", {"a.mp4": CLIP, "list.mp4": b"ffconcat version 1.0\nfile a.mp4\n"})
 
