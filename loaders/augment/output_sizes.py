@@ -54,6 +54,11 @@ def _sizes_in(bounds: SizeRange) -> list[Size]:
         raise SettingError(
             "size: `aspect` goes from low to high within 0.01 to 100, and `multiple` is 1 or more."
         )
+    if bounds.width is not None and bounds.width % multiple:
+        raise SettingError(
+            f"size: the width {bounds.width} is no multiple of {multiple}. Change it, or "
+            "`multiple`."
+        )
     least, most = _areas(bounds)
     widths = range(multiple, int(math.sqrt(most / flattest)) + 1, multiple)
     if bounds.width is not None:

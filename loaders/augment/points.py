@@ -14,10 +14,9 @@ KEYS_TO_KNOW = ("K", "lens_parameters", "world_from_camera")
 """A camera is unknown if one of these has a NaN."""
 
 
-def are_known(K: Floats, lens_parameters: Floats, poses: Floats) -> Flags:
-    """For each camera."""
-    sums = K.sum(axis=(-2, -1)) + lens_parameters.sum(axis=-1) + poses.sum(axis=(-2, -1))
-    return np.asarray(np.isfinite(sums))
+def are_known(*parts: Floats) -> Flags:
+    """For each of N cameras, whose `parts` are (N, ...)."""
+    return np.asarray(np.isfinite(sum(part.reshape(len(part), -1).sum(axis=1) for part in parts)))
 
 
 def lift(depth: Tensor, geometry: Geometry, poses: Floats, out: Tensor) -> None:

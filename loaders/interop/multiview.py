@@ -54,13 +54,13 @@ def mapanything(batch: Mapping[str, Any], data_norm_type: str = "dinov2") -> lis
             "The batch has a frame whose K, lens or pose is unknown, which MapAnything's loss "
             "cannot leave out. Choose the frames that have all three with ClipLoader's `where`."
         )
-    if "depth" in batch and "sky" not in batch:
+    if "sky" not in batch:
         raise SettingError(
             "The batch has no `sky`, so MapAnything's mask would learn that there is none. Ask "
             "ClipLoader for `sky` beside `depth`."
         )
     count, length, *size = views.depth.shape
-    device, valid = views.depth.device, views.of("valid")
+    device = views.depth.device
     mean, deviation = upload(np.array(levels)[..., None, None], device)
     lengths = views.rays.square().sum(dim=-1, keepdim=True).sqrt_()
     by_view = {
@@ -75,7 +75,7 @@ def mapanything(batch: Mapping[str, Any], data_norm_type: str = "dinov2") -> lis
         "pts3d_cam": views.camera_points,
         "ray_directions_cam": views.rays / lengths,
         "valid_mask": views.depth > 0,
-        "non_ambiguous_mask": valid & ~views.of("sky") if "sky" in batch else valid,
+        "non_ambiguous_mask": views.of("valid") & ~views.of("sky"),
         "instance": views.of("frame"),
     }
     shared = {
@@ -100,9 +100,10 @@ class _Views:
     def __init__(self, batch: Mapping[str, Any], name: str) -> None:
         if not isinstance(batch, Mapping) or not {"rgb", "K", "lens_model"} <= batch.keys():
             raise SettingError(f"`{name}` takes a ClipLoader's batch that has the field rgb.")
-        if "depth_sharp" in batch and "depth" not in batch:
+        if "depth" not in batch:
             raise SettingError(
-                f'`{name}` reads `depth`. Ask for that, with prefer={{"depth": "depth_sharp"}}.'
+                f"`{name}` needs `depth`. Add it to ClipLoader's `fields` or `optional_fields`; "
+                'prefer={"depth": "depth_sharp"} reads another field as it.'
             )
         if camera_facts(batch).has_lens:
             raise SettingError(
@@ -112,7 +113,7 @@ class _Views:
         self._batch, self._last_axis = batch, batch["K"].ndim - 3
         rgb = self.of("rgb")
         self.images = to_unit_float(rgb.flatten(0, 1)).view(rgb.shape)
-        self.depth = self.of("depth") if "depth" in batch else self.images[:, :, 0] * 0
+        self.depth = self.of("depth")
         self.poses, self._K = self.of("world_from_camera"), self.of("K")
         names = np.array(batch["scene"], object).reshape(len(rgb), -1)
         self.scenes: list[list[str]] = names.repeat(batch["K"].shape[-3], axis=1).tolist()

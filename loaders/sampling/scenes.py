@@ -66,7 +66,8 @@ def _with_usable_frames(
 def report_left_out(dataset: Dataset, kept: int, total: int, reason: str, remedy: str) -> None:
     url = dataset.store.url
     if not kept:
-        raise SettingError(f"{url}: all {total} scenes {reason}. {remedy}")
+        scenes = f"all {total} scenes" if total > 1 else "the chosen scenes"
+        raise SettingError(f"{url}: {scenes} {reason}. {remedy}")
     if kept < total:
         log.warning("%s: %d of %d scenes %s, and are left out.", url, total - kept, total, reason)
 

@@ -171,7 +171,10 @@ def _parse_bounds(name: str, value: Bounds | str) -> tuple[int, int]:
     else:
         given = plain(value)
     if isinstance(given, str):
-        raise SettingError(f"{name}={value!r} is text. Give a number, or a pair such as [2, 8].")
+        scene = f'; or "{WHOLE_SCENE}"' * (name == "clip_length")
+        raise SettingError(
+            f"{name}={value!r} is text. Give a number, or a pair such as [2, 8]{scene}."
+        )
     pair = given if isinstance(given, list) else [given, given]
     bounds = [whole_number(name, bound) for bound in pair]
     if len(bounds) != 2 or bounds[0] > bounds[1]:

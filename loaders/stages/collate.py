@@ -16,6 +16,8 @@ from loaders.stages.request import Request
 from shardify.common.arrays import Array
 from shardify.format.cameras import Cameras
 
+NEEDS_TO_KNOW = {"points": KEYS_TO_KNOW, "rays": ("K", "lens_parameters")}
+
 
 def by_shot(
     request: Request,
@@ -35,9 +37,8 @@ def by_shot(
         flags = np.array(
             [not contents.lacking(s.scene.info.fields, [field]) for s in request.shots]
         )
-        if field == "points":
-            known = are_known(*(cameras[key] for key in KEYS_TO_KNOW))
-            flags &= split(known).any(axis=1)
+        if field in NEEDS_TO_KNOW:
+            flags &= split(are_known(*(cameras[key] for key in NEEDS_TO_KNOW[field]))).any(axis=1)
         return flags
 
     return {

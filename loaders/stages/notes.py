@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaders.augment.points import KEYS_TO_KNOW, are_known
+from loaders.augment.points import KEYS_TO_KNOW
 from loaders.projection import note_models
 from shardify.format.cameras import Cameras
 
@@ -37,5 +37,5 @@ def camera_facts(batch: Mapping[str, Any]) -> CameraFacts:
 def _facts_of(cameras: Cameras) -> CameraFacts:
     return CameraFacts(
         has_lens=any(np.nan_to_num(cameras[key]).any() for key in _LENS_KEYS),
-        has_unknown=not are_known(*(cameras[key] for key in KEYS_TO_KNOW)).all(),
+        has_unknown=not all(np.isfinite(cameras[key]).all() for key in KEYS_TO_KNOW),
     )

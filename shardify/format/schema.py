@@ -33,12 +33,15 @@ class Schema:
         self._prefer = prefer or {}
         self._sources: dict[tuple[str, ...], dict[str, str]] = {}
         stands_for = {other: name for name, others in self._prefer.items() for other in others}
+        stand_ins = []
         for group in groups:
             for column in group.columns:
                 if column.name in stands_for:
-                    self._add(replace(column, name=stands_for[column.name]))
+                    stand_ins.append(column)
                 elif only is None or column.name in only:
                     self._add(column)
+        for column in stand_ins:
+            self._add_as(stands_for[column.name], column)
         for name in only or ():
             if name in STANDARD_KINDS and name not in self.columns:  # no scene has it
                 kind = STANDARD_KINDS[name]
@@ -50,6 +53,16 @@ class Schema:
             self.columns[column.name] = self.columns.get(column.name, column).joined(column)
         except ValueError as error:
             raise SettingError(f"{error}. Leave that field out, or those scenes.") from None
+
+    def _add_as(self, name: str, column: Column) -> None:
+        own = self.columns.get(name)
+        kind = own.kind if own else STANDARD_KINDS.get(name, column.kind)
+        if column.kind != kind:
+            raise SettingError(
+                f"`prefer` reads {column.name}, of kind {column.kind}, as {name}, of kind {kind}. "
+                "Name a field of the same kind."
+            )
+        self._add(replace(column, name=name))
 
     @lazy
     def kinds(self) -> dict[str, Kind]:

@@ -240,7 +240,7 @@ def test_a_device_gives_the_same_and_is_never_waited_for(sets, monkeypatch):
         ({"prefer": "depth_sharp"}, "not a mapping"),
         ({"prefer": {"depth": "depth_sharp"}}, "not read"),
         ({"fields": "depth depth_sharp", "prefer": {"depth": "depth_sharp"}}, "read twice"),
-        ({"fields": "depth", "prefer": {"depth": "mask"}}, "of kind"),
+        ({"fields": "depth", "prefer": {"depth": "mask"}}, "`prefer` reads mask, of kind"),
         ({"max_depth": 0}, "above 0"),
         ({"depth_quantile": 98}, "at most 1"),
     ],

@@ -191,7 +191,8 @@ def test_state_of_other_choices_is_refused(videos, other):
         ({"shuffle": "no"}, "true or false"),
         ({"size": [(4, 4), (4, 0)]}, r"not \(H, W\)"),
         ({"size": {"aspect": (0.5, 2)}}, "either `width` or `area`"),
-        ({"size": {"aspect": (0.5, 2), "width": 100}}, "holds 0 sizes.*multiples of 14"),
+        ({"size": {"aspect": (0.5, 2), "width": 100}}, "100 is no multiple of 14"),
+        ({"size": {"aspect": (0.5, 2), "area": 10}}, "holds 0 sizes.*multiples of 14"),
         ({"size": {"aspect": (0.5, 2), "height": 98}}, "Choose from aspect, width"),
     ],
 )

@@ -90,7 +90,7 @@ def test_the_numbers_are_those_that_the_projects_own_code_gave(yard):
 
 
 def test_views_and_times_are_flattened_view_by_view(syn4d):
-    batch = one_batch(syn4d, None, views=2, clip_length=2)
+    batch = one_batch(syn4d, None, fields="rgb sky", views=2, clip_length=2)
     names = [name for name in batch["scene"][0] for _ in range(2)]
 
     assert [view["label"] for view in interop.mapanything(batch)] == [[name] for name in names]
@@ -100,9 +100,10 @@ def test_views_and_times_are_flattened_view_by_view(syn4d):
 @pytest.mark.parametrize("lack", [{"posed": [0, 1]}, {"distortion": None}])
 def test_an_unknown_pose_or_lens_is_never_passed_off_as_a_label(yard, tmp_path, lack):
     data = {yard: 1, convert(Yard(**lack), tmp_path): 1}
-    batch = one_batch(data, optional_fields="points", batch_size=3)
+    batch = one_batch(data, optional_fields="points rays", batch_size=3)
     theirs = interop.vggt(batch)
 
+    assert torch.equal(batch["has_rays"], batch["rays"].isfinite().flatten(1).any(dim=1))
     assert torch.equal(batch["has_points"], batch["points"].flatten(1).any(dim=1))
     assert theirs["point_masks"].flatten(1).any(dim=1).tolist() == [True, True, False]
     assert all(value.isfinite().all() for value in theirs.values() if torch.is_tensor(value))
@@ -110,7 +111,9 @@ def test_an_unknown_pose_or_lens_is_never_passed_off_as_a_label(yard, tmp_path, 
         interop.mapanything(batch)
 
 
-def test_mapanything_is_never_told_that_the_sky_is_a_surface(yard):
+def test_a_field_that_was_forgotten_is_not_taken_for_an_empty_one(yard):
+    with pytest.raises(SettingError, match="needs `depth`"):
+        interop.vggt(one_batch(yard))
     with pytest.raises(SettingError, match="`sky` beside `depth`"):
         interop.mapanything(one_batch(yard, fields="rgb depth"))
 
@@ -128,7 +131,7 @@ def test_a_lens_is_refused_without_waiting_for_the_device(yard, converter, devic
 
 
 def test_a_lens_that_came_later_is_refused_and_a_rectified_one_is_not(yard):
-    distorted = Augmenter("distort")(one_batch(yard), 0)
+    distorted = Augmenter("distort")(one_batch(yard, fields="rgb depth"), 0)
     with pytest.raises(SettingError, match="rectify"):
         interop.vggt(distorted)
     assert interop.vggt(Augmenter({"rectify": True})(distorted, 0))["images"].any()
