@@ -38,7 +38,8 @@ def upload(values: Array, device: torch.device) -> Tensor:
 
 def upload_exact(values: Array, device: torch.device) -> Tensor:
     """On the CPU, the result shares the memory of `values`."""
-    return move(torch.from_numpy(values), device)
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else move(tensor, device)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

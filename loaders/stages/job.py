@@ -220,8 +220,9 @@ class CpuJob(Job):
                 self._setup.meter.add_since("augmenting_seconds", start)
 
         for stack, tensors, tasks_of_slot in zip(self.request.stacks, staged, tasks, strict=True):
-            chunks = render_chunks(stack, maps, self.request.length, self._setup)
-            for chunk in chunks if maps.to_render or depth else ():
+            if not (maps.to_render or depth):
+                break
+            for chunk in render_chunks(stack, maps, self.request.length, self._setup):
                 after = {task for slot in stack.slot_of_row[chunk] for task in tasks_of_slot[slot]}
                 self._graph.add(partial(render, stack, chunk, tensors), after)
 

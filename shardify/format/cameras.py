@@ -48,7 +48,8 @@ def read_cameras(rows_of: Sequence[tuple[Index, Ints]], *, extrapolated: bool = 
 def lens_keys(models: Ints, parameters: Floats) -> Cameras:
     """`distortion` is NaN for a lens that its four numbers cannot express."""
     distortion = parameters[:, :4]
-    if (other := (models != 0) | (np.abs(parameters[:, 4:]) > 0).any(axis=1)).any():
+    if np.count_nonzero(models) or np.count_nonzero(parameters[:, 4:]):
+        other = (models != 0) | (np.abs(parameters[:, 4:]) > 0).any(axis=1)
         distortion = np.where(other[:, None], np.nan, distortion)
     return {"lens_model": models, "lens_parameters": parameters, "distortion": distortion}
 
