@@ -121,6 +121,8 @@ class _Judge:
         is_fitter = fitness(self._misses(reading)) > fitness(self._misses(AS_STORED))
         if not (is_fitter and self._beats(reading, AS_STORED, _TO_SUSPECT)):
             return False
+        if self._error(reading) > self._evidence.tolerance:
+            return False
         if reading.is_contrived and not self._beats(reading, AS_STORED, _TO_CONVICT):
             return False
         if reading.axes in RARE_AXES and not self._cures(reading, _RELIEF):
@@ -133,6 +135,8 @@ class _Judge:
 
     def _convicts(self, reading: Reading) -> bool:
         """Moving things and shaky poses can pass for a motion that is reversed or scaled."""
+        if self._error(reading) > self._evidence.tolerance / 2:
+            return False  # it mends too little, so the true mistake may be none that is tried
         keeps_motion = replace(reading, ray_power=0) == AS_STORED
         if keeps_motion or not (reading.is_contrived or 1 / _VAST < reading.factor < _VAST):
             return True

@@ -11,6 +11,8 @@ from shardify.geometry.evidence import AgainstMeshes, AgainstPoints, BetweenFram
 from shardify.geometry.judging import Status, Verdict
 
 NAMES_SHOWN = 10
+OTHER_SUSPECTS = "the intrinsics, the order of a quaternion, and which frame has which pose"
+MUCH_LEFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -172,9 +174,11 @@ def _remedy(scenes: Sequence[SceneReport]) -> str:
     stored = "Nothing overlaps" if math.isnan(error) else f"The error is {per_cent(error)}"
     if not verdicts[0].fits:
         motion = ", unless most of the picture moves" * (verdicts[0].status == "doubtful")
-        suspects = "the intrinsics, the order of a quaternion, and which frame has which pose"
-        return f"\n  {stored}. Look at {suspects}{motion}."
-    mended = per_cent(_median(verdict.mended_share for verdict in verdicts))
+        return f"\n  {stored}. Look at {OTHER_SUSPECTS}{motion}."
+    left = _median(verdict.mended_share for verdict in verdicts)
+    mended = per_cent(left)
+    if left > MUCH_LEFT:
+        mended += f".\n  That is still large, so first look at {OTHER_SUSPECTS}"
     fits = [fit.mistakes for fit in verdicts[0].fits]
     remedies = ". Or else, ".join("; then ".join(own.remedy for own in fit) for fit in fits)
     # One at a time, since a layout inverts before it changes axes.

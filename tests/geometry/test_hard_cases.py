@@ -7,7 +7,7 @@ import pytest
 
 from shardify.geometry.depth_grid import DepthGrid
 from shardify.kinds.depth import Depth
-from tests.geometry.planting import noisy, ray_lengths, with_depth, with_pose
+from tests.geometry.planting import noisy, ray_distance, ray_lengths, unit, with_depth, with_pose
 from tests.geometry.test_checking import check_frames
 from tests.geometry.yard import looking, orbit, shots
 
@@ -37,6 +37,14 @@ def test_rarer_mistakes_are_named(tmp_path, change, cause, remedy):
     (found,) = check_frames(list(map(change, shots(orbit(5)))), tmp_path).scenes
     assert (found.verdict.status, found.cause) == ("wrong", cause)
     assert remedy in found.verdict.fits[0].mistakes[0].remedy
+
+
+def test_a_reading_that_leaves_a_large_error_convicts_nobody(tmp_path):
+    """Ray distance does fit better here, but most of the error has another cause."""
+    frames = shots(orbit(4, 1.5), focal=0.5)
+    scaled = (unit(1.02**n)(ray_distance(one)) for n, one in enumerate(frames))
+    (found,) = check_frames(list(scaled), tmp_path).scenes
+    assert found.cause == "perhaps ray distance for z"
 
 
 def test_driving_straight_says_that_it_hides_the_focal_length(tmp_path):
