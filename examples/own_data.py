@@ -26,4 +26,6 @@ def read_frames(folder, cameras, workspace):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     shardify.convert(Folders(sys.argv[1]), sys.argv[2])

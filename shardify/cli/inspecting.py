@@ -18,6 +18,10 @@ from shardify.manage.describe import describe, with_column_bytes
 from shardify.manage.verify import verify as verify_dataset
 
 LISTED_SIZES = 6
+TRAITS = {
+    "unordered_scenes": "Scenes of unordered photographs",
+    "scenes_without_scale": "Scenes whose lengths are not metres",
+}
 
 Dest = Annotated[str, Argument(metavar="DEST", help="A dataset: a path, s3://... or hf://...")]
 Workers = Annotated[int | None, Option(min=1, help="Threads.  [default: all cores]")]
@@ -38,9 +42,14 @@ def info(
     if as_json:
         print(json.dumps(summary, indent=2))
         return
-    encoding = ", ".join(f"{key} {value}" for key, value in summary["encoding"].items() if value)
+    chosen = {key.replace("_", "-"): value for key, value in summary["encoding"].items() if value}
+    options = (f"--{key}" if value is True else f"--{key} {value}" for key, value in chosen.items())
     print(f"{dest}: {summary['source']}, format version {summary['format_version']}")
-    print(f"Frames of {_sizes(summary)}; {encoding}\n")
+    print(f"Frames of {_sizes(summary)}; converted with {' '.join(options)}")
+    for key, label in TRAITS.items():
+        if summary[key]:
+            print(f"{label}: {summary[key]:,} of {summary['scenes']:,}")
+    print()
     rows = [("Split", "Scenes", "Frames", "Shards", "Size", "Fields (scenes, if not all)")]
     for name, part in [*summary["splits"].items(), ("(all)", summary)]:
         fields = (f if n == part["scenes"] else f"{f} ({n:,})" for f, n in part["fields"].items())
@@ -83,7 +92,10 @@ def verify(
     ] = None,
     workers: Workers = None,
 ) -> None:
-    """Check sizes, checksums, and that indexes and shards agree; or check the geometry."""
+    """Check a dataset's files, or its geometry.
+
+    It checks sizes, checksums, and that indexes and shards agree.
+    """
     if sample and not geometry:
         raise SettingError("--sample is for --geometry. Add that, or drop it.")
     if deep or not geometry:

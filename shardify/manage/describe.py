@@ -26,6 +26,8 @@ def describe(manifest: Manifest) -> dict[str, Any]:
             "bytes": sum(shard.size for group in groups for shard in group.shards),
             "fields": dict(Counter(field for scene in scenes for field in scene.fields)),
             "sizes": sorted({size for scene in scenes for size in scene.extreme_sizes}),
+            "scenes_without_scale": sum(not scene.metric for scene in scenes),
+            "unordered_scenes": sum(not scene.ordered for scene in scenes),
             "scenes_of_mixed_sizes": sum(len(scene.extreme_sizes) > 1 for scene in scenes),
         }
 

@@ -7,6 +7,7 @@ import pytest
 
 import shardify
 from loaders.augment.config import load_config
+from shardify.cli.inspecting import info
 from shardify.cli.loading import bench, preview
 from tests.helpers import DATA
 
@@ -14,6 +15,8 @@ RELEASE = DATA / "influx-synth/release"
 
 
 class TwoSizes(shardify.Source):
+    metric = False
+
     def scenes(self, request):
         for name, size, count in ("a", (8, 12), 2), ("b", (12, 8), 3):
             frame = shardify.Frame(np.zeros((*size, 3), np.uint8), shardify.Camera(None, None))
@@ -37,6 +40,24 @@ def test_preview_says_that_it_augments_and_saves_only_png(two_sizes, tmp_path, c
     assert "augmented by distort" in capsys.readouterr().out
     with pytest.raises(shardify.ShardifyError, match=r"ends in \.png"):
         preview(two_sizes, tmp_path / "a.pdf")
+
+
+def test_info_says_what_has_no_scale(two_sizes, capsys):
+    info(two_sizes)
+    report = capsys.readouterr().out
+    assert "not metres: 2 of 2" in report and "photographs" not in report
+
+
+def test_a_lone_video_is_trained_on_and_others_may_follow(tmp_path):
+    video = (DATA / "influx-real/release/influx/videos/park_shot1.mp4").read_bytes()
+    source = tmp_path / "phone"
+    source.mkdir()
+    for name in "video_90.mov", "later.mov":  # the first hashes to val
+        (source / name).write_bytes(video)
+        done = shardify.convert(source, tmp_path / "out", add=True, progress=False)
+        first = done.manifest.groups[0]
+        assert (first.split, first.scenes[0].name) == ("train", "video_90.mov")
+    assert len(shardify.open(tmp_path / "out").scenes) == 2
 
 
 def test_an_open_dataset_yields_every_frame(two_sizes):
