@@ -56,8 +56,9 @@ def preview(
         recipe = "influx_pp" if recipe is None else recipe
         picture = preview_png(dest, augment=recipe, clip_length=clip_length or 4, **chosen)
     LocalStore(output.parent).write(output.name, picture)
-    changes = f", augmented by {recipe}. With --augment none, it shows the stored colours and lens"
-    print(f"Saved {output}{changes if recipe else ''}.")
+    print(f"Saved {output}.")
+    if recipe:
+        print(f"It is augmented by {recipe}; `preview --augment none` shows what is stored.")
 
 
 def bench(
