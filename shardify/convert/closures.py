@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
-LATE = (
+LOOP_ADVICE = (
     "functions that are made in a loop all see its last value. Bind the value with "
     "functools.partial, or as in `lambda ..., i=i:`"
 )

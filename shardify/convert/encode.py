@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -24,49 +23,16 @@ from shardify.convert.cameras import camera_values, lens_model
 from shardify.convert.declare import columns_of, declare_columns
 from shardify.convert.geometry import depth_frame
 from shardify.convert.jpegs import as_jpeg, picture_column
-from shardify.format import Column
+from shardify.convert.sample import Cell, Sample
 from shardify.format.fields import BASE_FIELDS, TRACK_COLUMNS
 from shardify.format.index import checksum
 from shardify.format.manifest import FORMAT_VERSION, Encoding
-from shardify.geometry.carrying import DepthFrame
 from shardify.kinds import MapKind
 from shardify.kinds.base import covers_same_view
 from shardify.sources import Frame, Source
 from shardify.sources.base import LazyFrame, reading, scale_intrinsics
 from shardify.sources.dataset import StoredArray
 from shardify.sources.support.video.frames import DecodedPicture, KeptPicture
-
-
-@dataclass(eq=False)
-class Cell:
-    """One column of one frame."""
-
-    column: Column
-    data: bytes | None
-    """None until its run is encoded, and for good if an earlier frame holds the run's member."""
-    array: Array | None = None
-    """Kept for a run that is not yet encoded, and for the index's copy of a value."""
-    frames: int = 1
-    """In the member."""
-    kept: KeptPicture | None = None
-    pieces: tuple[Array, Array] | None = None
-    """Each piece's offset in `data`, size and checksum; and the pieces that each frame needs."""
-
-    def __post_init__(self) -> None:
-        self.checksum = 0 if self.data is None else checksum(self.data)
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    cells: dict[str, Cell]
-    camera: dict[str, Array]
-    lens: str
-    size: Size
-    original_size: Size
-    field_sizes: dict[str, Size]
-    """Of all its maps."""
-    depth_frame: DepthFrame | None = None
-    """For `--covisibility`."""
 
 
 def reduced_size(size: Size, max_side: int | None) -> Size:
@@ -124,9 +90,9 @@ class Encoder:
                 continue
             if isinstance(array, bytes):
                 column = self.columns[name]
-                cells[name] = Cell(
-                    picture_column(column, array) if name == "rgb" else column, array
-                )
+                if name == "rgb":
+                    column = picture_column(column, array)
+                cells[name] = Cell(column, array)
                 continue
             if isinstance(kind := self.codecs[name].kind, MapKind):
                 if array.shape[0] > size[0] or array.shape[1] > size[1]:
@@ -253,11 +219,8 @@ class Encoder:
 
 def _original_size(frame: Frame) -> Size:
     sides = np.asarray(frame.original_size)
-    if (
-        sides.shape != (2,)
-        or sides.dtype.kind not in "iu"
-        or not 0 < min(sides) <= max(sides) < 2**31
-    ):
+    is_pair = sides.shape == (2,) and sides.dtype.kind in "iu"
+    if not (is_pair and 0 < min(sides) <= max(sides) < 2**31):
         raise ValueError(f"its original_size is {frame.original_size!r}, not an (H, W)")
     return int(sides[0]), int(sides[1])
 

@@ -12,9 +12,11 @@ import numpy as np
 from shardify.common.arrays import Floats
 from shardify.common.settings import format_size
 from shardify.convert.declare import declare_columns
-from shardify.convert.encode import Encoder, Sample
+from shardify.convert.encode import Encoder
+from shardify.convert.expected_bytes import estimate_bytes, kept_bytes, video_bytes
 from shardify.convert.options import Options
-from shardify.convert.plan import GroupPlan, estimate_bytes, kept_bytes, video_bytes
+from shardify.convert.plan import GroupPlan
+from shardify.convert.sample import Sample
 from shardify.format import tar
 from shardify.format.fields import sample_key
 from shardify.sources import BadSceneError, Scene, Source
@@ -154,7 +156,8 @@ def _bytes_in_shard(key: str, sample: Sample, pictures_are_counted: bool) -> flo
     total = 0.0
     for name, cell in sample.cells.items():
         data, frames = (cell.kept.run.data, cell.kept.run.frames) if cell.kept else (cell.data, 1)
-        size = len(data) if data is not None else 0 if cell.array is None else cell.array.nbytes
+        not_yet_encoded = 0 if cell.array is None else cell.array.nbytes
+        size = not_yet_encoded if data is None else len(data)
         wrapping = len(tar.member_header(f"{key}.{cell.column.member}", size) + tar.padding(size))
         total += (wrapping + (0 if name == "rgb" and pictures_are_counted else size)) / frames
     return total

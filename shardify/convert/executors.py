@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardify.common.errors import SettingError, StorageError
 from shardify.common.settings import format_size
@@ -65,7 +65,7 @@ def run_locally(
 
     def run(plan: GroupPlan, workers: Workers) -> None:
         with progress.share(plan.estimated_bytes) as advance:
-            task(plan, Workers(workers.pool, workers.threads, workers.stop, advance))
+            task(plan, replace(workers, advance=advance))
 
     with (
         start_workers(options.threads, groups_at_once) as workers,
@@ -73,9 +73,8 @@ def run_locally(
     ):
         largest_first = sorted(plans, key=lambda plan: -plan.estimated_bytes)
         try:
-            for future in as_completed(
-                [runners.submit(run, plan, workers) for plan in largest_first]
-            ):
+            futures = [runners.submit(run, plan, workers) for plan in largest_first]
+            for future in as_completed(futures):
                 future.result()
         finally:
             workers.stop.set()

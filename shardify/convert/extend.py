@@ -52,9 +52,9 @@ def extend(job: Job, manifest: Manifest, names: Collection[str]) -> Manifest:
         if all(stamp == job.stamps.get(name) for name, stamp in record.stamps.items())
     }
     try:
-        convert_groups(job, plans, current, job.files())
+        convert_groups(job, plans, current, job.store.files_by_path())
     except DestinationError:  # from a scene without a fingerprint
-        convert_groups(job, plans, {}, job.files())
+        convert_groups(job, plans, {}, job.store.files_by_path())
     results = results_of(plans, job.ledger.records())
     bad = {name: cause for result in results for name, cause in result.bad.items()}
     if bad and not job.options.skip_bad:

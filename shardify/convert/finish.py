@@ -41,9 +41,8 @@ def write_manifest(
         extras=merged_extras(base.extras if base else {}, extras_of(job.source)),
         earlier=(*base.earlier, base.checksum) if base else (),
     )
-    job.ledger.remove_leftovers(
-        job.files().keys() - {MANIFEST, *(f.path for f in manifest.files())}
-    )
+    named = {MANIFEST, *(file.path for file in manifest.files())}
+    job.ledger.remove_leftovers(job.store.files_by_path().keys() - named)
     seal(job.store, encode_manifest(manifest), base)
     manifest = read_manifest(job.store)
     keep_stamps(

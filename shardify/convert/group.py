@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardify.convert.encode import Encoder, Sample
+from shardify.convert.encode import Encoder
 from shardify.convert.options import Options
 from shardify.convert.pack import Create, Packer
 from shardify.convert.plan import GroupPlan
+from shardify.convert.sample import Sample
 from shardify.convert.scene import ConvertedScene, SceneReader
 from shardify.format import Column, tar, version1
 from shardify.format.index import Index, IndexFile, encode_index
@@ -112,12 +113,10 @@ class GroupConverter:
         sightings = {s.info.name: s.sightings for s in converted if s.sightings is not None}
         frame_sizes = {scene.info.name: scene.sizes for scene in converted if scene.sizes}
         index = packer.index.build(columns, notes, neighbours, sightings, frame_sizes)
-        file, sizes = (
-            self._write_index(index),
-            Index(index, [shard.path for shard in shards]).column_bytes,
-        )
+        file = self._write_index(index)
+        column_bytes = Index(index, [shard.path for shard in shards]).column_bytes
         infos = tuple(scene.info for scene in converted)
-        return GroupInfo(plan.name, plan.split, columns, file, shards, infos, sizes), {}
+        return GroupInfo(plan.name, plan.split, columns, file, shards, infos, column_bytes), {}
 
     def _write_index(self, index: IndexFile) -> StoredFile:
         path, data = tar.index_path(self._plan.name), self._encode_index(index)

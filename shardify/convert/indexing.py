@@ -8,7 +8,7 @@ import numpy as np
 
 from shardify.common.arrays import Array
 from shardify.convert.cameras import padded
-from shardify.convert.encode import Sample
+from shardify.convert.sample import Sample
 from shardify.format import Column
 from shardify.format.cameras import STORED_SHAPES
 from shardify.format.index import IndexFile, Members, PackedArray, PieceTables, SceneSizes

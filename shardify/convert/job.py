@@ -11,9 +11,10 @@ from shardify.convert.ledger import Identity, Ledger, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
 from shardify.format.manifest import GroupInfo
+from shardify.manage.locks import exclusive
 from shardify.manage.progress import Progress
 from shardify.sources import Source, SourceError
-from shardify.storage import FileInfo, Store
+from shardify.storage import Store
 
 T = TypeVar("T")
 
@@ -51,11 +52,8 @@ class Job:
         part, parts = self.options.part_numbers
         return items[part::parts]
 
-    def files(self) -> dict[str, FileInfo]:
-        return {file.path: file for file in self.store.list_files()}
-
     def locked(self) -> AbstractContextManager[None]:
-        return self.ledger.held(*self.options.part_numbers)
+        return exclusive(self.store, *self.options.part_numbers)
 
     def execute(
         self, task: GroupWork, plans: Sequence[GroupPlan], label: str = "Converting"

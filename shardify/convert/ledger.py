@@ -3,15 +3,15 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 
-from shardify.common.errors import BusyError, MissingFileError, ShardifyError, StorageError
+from shardify.common.errors import BusyError, ShardifyError, StorageError
 from shardify.convert.group import GroupResult
 from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, UNFINISHED, Encoding
-from shardify.manage.locks import LOCK, exclusive
+from shardify.manage.locks import LOCK
 from shardify.manage.publish import CARD
 from shardify.sources.base import stand_ins_for
 from shardify.sources.support.files import is_clutter
@@ -89,14 +89,11 @@ class Ledger:
     def check_vacant(self, paths: Iterable[str]) -> None:
         """Refuse a folder with other files in it, unless a job of ours has begun there."""
         others = [path for path in paths if not is_clutter(path) and path != CARD]
-        if others and not (self._read(JOB) or self._read(MANIFEST)):
+        if others and not (self.store.read_if_there(JOB) or self.store.read_if_there(MANIFEST)):
             raise DestinationError(
                 f"{self.store.url} is not empty: it holds {others[0]}. Nothing was changed. "
                 "Choose a new or an empty destination."
             )
-
-    def held(self, part: int, parts: int) -> AbstractContextManager[None]:
-        return exclusive(self.store, part, parts)
 
     @contextmanager
     def claimed(self, identity: Identity, part: int, parts: int) -> Iterator[None]:
@@ -118,18 +115,23 @@ class Ledger:
                 if (claim := _CLAIM.fullmatch(file.path)) and claim[2] != digest:
                     if claim[1] == stem:  # left by a run that was killed
                         self.store.delete(file.path)
-                    elif self._is_held(f"{claim[1]}.lock") and (rival := self._read(file.path)):
-                        other = msgspec.json.decode(rival, type=Identity)
-                        found = other.differences(identity) or ["its fields or scenes differ"]
-                        raise refusal(self.store, "a running part of another job", "; ".join(found))
+                    elif self._is_held(f"{claim[1]}.lock"):
+                        self._refuse_rival(file.path, identity)
             yield
         finally:
             with suppress(StorageError):  # without its lock, a claim counts for nothing
                 self.store.delete(path)
 
+    def _refuse_rival(self, claim: str, identity: Identity) -> None:
+        """Unless it has ended meanwhile."""
+        if content := self.store.read_if_there(claim):
+            rival = msgspec.json.decode(content, type=Identity)
+            found = rival.differences(identity) or ["its fields or scenes differ"]
+            raise refusal(self.store, "a running part of another job", "; ".join(found))
+
     def begin(self, identity: Identity, paths: Collection[str]) -> None:
         """A job that wrote nothing, and no longer runs, gives way to any other."""
-        stored, content = self._read(JOB), msgspec.json.encode(identity)
+        stored, content = self.store.read_if_there(JOB), msgspec.json.encode(identity)
         if stored and any(_OUR_FILE.fullmatch(path) for path in paths):
             earlier = msgspec.json.decode(stored, type=Identity)
             differences = earlier.differences(identity)
@@ -157,7 +159,7 @@ class Ledger:
             for f in self.store.list_files(f"{UNFINISHED}/groups")
             if f.path.endswith(".json")
         ]
-        stored = [data for path in paths if (data := self._read(path))]
+        stored = [data for path in paths if (data := self.store.read_if_there(path))]
         records = []
         for data in stored:
             with suppress(msgspec.ValidationError):  # of another release: its group is redone
@@ -190,12 +192,6 @@ class Ledger:
                 return False
         except BusyError:
             return True
-
-    def _read(self, path: str) -> bytes | None:
-        try:
-            return self.store.read(path)
-        except MissingFileError:
-            return None
 
     @staticmethod
     def _record_path(group: str) -> str:

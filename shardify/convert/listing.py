@@ -81,7 +81,9 @@ def _listed(source: Source, request: Request) -> list[Scene]:
     scenes = [replace(s, frames=closures.as_it_was(s.frames, values)) for s, values in noted]
     for before, last in pairwise(scenes[-2:]):
         if closures.share_loop_variable(before.frames, last.frames, before.name, last.name):
-            raise SourceError(f"{before.name} would be read as {last.name}: {closures.LATE}.")
+            raise SourceError(
+                f"{before.name} would be read as {last.name}: {closures.LOOP_ADVICE}."
+            )
     return [replace(scene, frames=_Rereadable(scene)) for scene in scenes]
 
 
@@ -160,7 +162,9 @@ class _Rereadable:
         if isinstance(items, list | tuple) and any(
             closures.are_twins(*pair) for pair in pairwise(items)
         ):
-            raise SourceError(f"All frames of {self._name} would be its last: {closures.LATE}.")
+            raise SourceError(
+                f"All frames of {self._name} would be its last: {closures.LOOP_ADVICE}."
+            )
         count = 0
         for count, item in enumerate(items, start=1):
             self._most = max(self._most, count)

@@ -55,17 +55,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(
-            self.png,
-            self.arrays,
-            self.normals,
-            self.max_side,
-            self.jpeg,
-            self.video,
-            self.covisibility,
-            self.ordered,
-            self.metric,
-        )
+        return Encoding(**{name: getattr(self, name) for name in Encoding.__struct_fields__})
 
     @property
     def shard_bytes(self) -> int:
@@ -108,11 +98,8 @@ def load_options(config: Location | Mapping[str, Any] | None, given: Mapping[str
     parse_settings(from_file, Options, str(config))
     overrides = {key: value for key, value in given.items() if value is not None}
     options = parse_settings(from_file | overrides, Options, "Options")
-    _ = (
-        options.shard_bytes,
-        options.part_numbers,
-        array_codec(options.arrays),
-    )  # refuse bad ones now
+    _ = options.shard_bytes, options.part_numbers  # refuse bad ones now
+    array_codec(options.arrays)
     if options.layout is not None and options.source:
         raise SettingError("--layout and --source both say what SOURCE is. Drop one of them.")
     if options.png == "keep" and options.max_side:

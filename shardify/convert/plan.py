@@ -1,31 +1,21 @@
 """From a source's listing to groups of scenes. Nothing here depends on how the work is run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from shardify.common.errors import SettingError
 from shardify.convert.declare import declare_columns
-from shardify.convert.encode import reduced_size
+from shardify.convert.expected_bytes import estimate_bytes
 from shardify.convert.options import Options
-from shardify.format import Column, Manifest
+from shardify.format import Manifest
 from shardify.format.fields import BASE_FIELDS
-from shardify.format.manifest import Encoding
 from shardify.sources import Scene, Source, SourceError
-from shardify.sources.base import USUAL_FRAMES, USUAL_SIZE
-from shardify.sources.support.video.frames import VIDEO_SUFFIXES
 
 SHARDS_PER_GROUP = 12
 """Ten, and a margin for the estimate's error."""
 MAX_GROUPS = 5000
-
-BYTES_PER_PIXEL = {"colour": 1.5, "depth": 4, "normal": 12, "labels": 1, "smooth": 4, "flow": 8}
-"""By kind, before compression."""
-TRACK_BYTES_PER_PIXEL = 1.3
-PACKED_SHARE = 0.6
-SHARE_OF_CODEC = {"npy": 1, "png": 1, "compact": 0.13}
-JPEG_SHARE = 0.2
 
 Alike = dict[tuple[str, tuple[str, ...]], list[Scene]]
 """Scenes by their split and their fields."""
@@ -125,50 +115,12 @@ def _grouped(
     target = max(SHARDS_PER_GROUP * options.shard_bytes, sum(estimates.values()) // MAX_GROUPS)
     groups: list[GroupPlan] = []
     for (split, fields), members in sorted(alike.items(), key=lambda item: item[0]):
-        for run in _runs(members, estimates, target):
-            name, sizes = f"{split}/{numbers[split]:05d}", tuple(estimates[scene] for scene in run)
-            groups.append(GroupPlan(name, split, wanted, fields, tuple(run), sizes))
+        for scenes in _cut(members, estimates, target):
+            name = f"{split}/{numbers[split]:05d}"
+            sizes = tuple(estimates[scene] for scene in scenes)
+            groups.append(GroupPlan(name, split, wanted, fields, tuple(scenes), sizes))
             numbers[split] += 1
     return groups
-
-
-def estimate_bytes(
-    scene: Scene, fields: Iterable[str], columns: Mapping[str, Column], encoding: Encoding
-) -> int:
-    per_pixel = 0.0
-    kept = kept_bytes(scene, encoding)
-    for field in (field for field in fields if field != "rgb" or not kept):
-        if column := columns.get("binding" if field == "tracks" else field):
-            size = TRACK_BYTES_PER_PIXEL if field == "tracks" else _bytes_per_pixel(column)
-            if column.kind == "normal" and encoding.normals == "float16":
-                size /= 2
-            if field == "rgb" and encoding.jpeg:
-                size *= JPEG_SHARE
-            per_pixel += size * SHARE_OF_CODEC.get(column.codec, PACKED_SHARE)
-    height, width = reduced_size(scene.expected_size or USUAL_SIZE, encoding.max_side)
-    frames = USUAL_FRAMES if scene.expected_frames is None else scene.expected_frames
-    return max(1, kept + round(frames * height * width * per_pixel))
-
-
-def kept_bytes(scene: Scene, encoding: Encoding) -> int:
-    """Of its videos or JPEG files, if they are stored as they are."""
-    videos = video_bytes(scene) if encoding.video == "keep" else 0
-    jpegs = 0 if encoding.jpeg or encoding.max_side else _bytes_of(scene, (".jpg", ".jpeg"))
-    return videos + jpegs
-
-
-def video_bytes(scene: Scene) -> int:
-    """Of the videos that its pictures come from."""
-    return _bytes_of(scene, VIDEO_SUFFIXES) if scene.videos_hold_pictures else 0
-
-
-def _bytes_of(scene: Scene, suffixes: tuple[str, ...]) -> int:
-    return sum(file.size for file in scene.files if file.path.lower().endswith(suffixes))
-
-
-def _bytes_per_pixel(column: Column) -> float:
-    is_mask = (column.kind, column.codec) == ("labels", "png")
-    return 0 if is_mask else BYTES_PER_PIXEL.get(column.kind, 0)
 
 
 def _check_present(wanted: tuple[str, ...], present: set[str]) -> None:
@@ -189,18 +141,18 @@ def _check_tracks(present: set[str], options: Options) -> None:
         raise SettingError("--fields: tracks are computed from depth. Add depth.")
 
 
-def _runs(
+def _cut(
     scenes: Sequence[Scene], estimates: dict[Scene, int], target: int
 ) -> Iterator[list[Scene]]:
     """Consecutive scenes of `target` bytes or more, unless all of them are fewer."""
     left = sum(estimates[scene] for scene in scenes)
-    run: list[Scene] = []
+    group: list[Scene] = []
     size = 0
     for _, bundle in groupby(scenes, key=lambda scene: scene.bundle or scene.name):
         for scene in bundle:
-            run.append(scene)
+            group.append(scene)
             size += estimates[scene]
         if size >= target and left - size >= target:
-            yield run
-            run, left, size = [], left - size, 0
-    yield run
+            yield group
+            group, left, size = [], left - size, 0
+    yield group

@@ -11,13 +11,13 @@ from typing import BinaryIO
 import numpy as np
 
 from shardify.convert.cameras import padded
-from shardify.convert.encode import Sample
 from shardify.convert.executors import start_workers
 from shardify.convert.group import GroupConverter, Workers
 from shardify.convert.job import Job
 from shardify.convert.ledger import DestinationError, refusal
 from shardify.convert.options import Options
 from shardify.convert.plan import GroupPlan
+from shardify.convert.sample import Sample
 from shardify.convert.scene import ConvertedScene
 from shardify.format.cameras import STORED_SHAPES
 from shardify.format.dataset import StoredScene, read_index, scenes_of
@@ -133,8 +133,7 @@ def _sample_difference(sample: Sample, index: Index, was: StoredScene, frame: in
         beyond = np.abs(values[len(held) :]) > 0  # the index leaves out NaN, and zeros at the end
         if beyond.any() or not np.array_equal(values[: len(held)], held, equal_nan=True):
             return f"the camera's {name} in frame {frame}"
-    lens = index.lenses[index.cameras["lens"][row] if "lens" in index.cameras else 0]
-    return None if lens == sample.lens else f"the lens of frame {frame}"
+    return None if index.lens(row) == sample.lens else f"the lens of frame {frame}"
 
 
 def _other_difference(now: ConvertedScene, was: StoredScene, index: Index) -> str | None:

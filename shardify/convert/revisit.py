@@ -70,7 +70,7 @@ def revisit(
             task = partial(_rebuild, job.source, job.store, job.options, stored, digests)
             job.execute(Writing(job.store, task), damaged)
             job.store.flush()
-            if is_alone and (lost := missing_files(manifest.files(), job.files())):
+            if is_alone and (lost := missing_files(manifest.files(), job.store.files_by_path())):
                 raise refusal(job.store, "other data", f"the source no longer gives {lost[0].path}")
             if new:
                 check_extendable(job, manifest, new)

@@ -62,7 +62,7 @@ def convert(
     plan_beside = partial(_plans, opened, scenes, splits.of_scenes, settings)
     if settings.dry_run and settings.add:
         store = open_store(dest)
-        if any(file.path == MANIFEST for file in store.list_files()):
+        if MANIFEST in store.files_by_path():
             before = read_manifest(store)
             job = Job(opened, store, plan_beside(before), settings, progress)
             return _dry_run(opened, _only_new(job, before), settings)
@@ -75,7 +75,7 @@ def convert(
     if isinstance(opened, DatasetSource) and opened.dataset.store.url == store.url:
         raise SettingError(f"{store.url} is both SOURCE and DEST. A copy needs a place of its own.")
     try:
-        files = {file.path: file for file in store.list_files()}
+        files = store.files_by_path()
         manifest = read_manifest(store) if MANIFEST in files else None
         if manifest or not plans:
             plans = plan_beside(manifest)
@@ -129,21 +129,23 @@ def _complete(job: Job, files: dict[str, FileInfo], manifest: Manifest | None) -
     job.ledger.check_vacant(files)
     try:
         with job.locked(), job.ledger.claimed(job.identity, *job.options.part_numbers):
-            files = job.files()  # another job may have come and gone since the first look
+            files = (
+                job.store.files_by_path()
+            )  # another job may have come and gone since the first look
             if MANIFEST not in files:
                 job.ledger.check_vacant(files)
                 return _work(job)
     except StorageError:
         # Two parts may end together, and one then clears away the other's files.
-        if job.options.part is None or MANIFEST not in job.files():
+        if job.options.part is None or MANIFEST not in job.store.files_by_path():
             raise
         return _finished_by_another(job)
-    return _complete(job, job.files(), read_manifest(job.store))
+    return _complete(job, job.store.files_by_path(), read_manifest(job.store))
 
 
 def _work(job: Job) -> Outcome:
     records = job.ledger.records()
-    files = job.files()
+    files = job.store.files_by_path()
     # The records go only after the manifest has come, so without one they were all there.
     if MANIFEST in files:
         return _finished_by_another(job)
@@ -167,7 +169,7 @@ def _finish(job: Job) -> Outcome:
     records = job.ledger.records()
     results = results_of(job.plans, records)
     complete = len(results) == len(job.plans)
-    if not complete and MANIFEST in job.files():
+    if not complete and MANIFEST in job.store.files_by_path():
         return _finished_by_another(job)
     own = {plan.name for plan in job.share_of(job.plans)}
     bad = {n: why for r in results if complete or r.name in own for n, why in r.bad.items()}

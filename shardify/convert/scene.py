@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from shardify.common.arrays import Array
 from shardify.common.limits import MAX_FRAMES
 from shardify.convert.details import check_details, copied_details
-from shardify.convert.encode import Encoder, Sample
+from shardify.convert.encode import Encoder
 from shardify.convert.geometry import neighbours_from_depth
-from shardify.convert.runs import with_runs_encoded
+from shardify.convert.joining import with_runs_encoded
+from shardify.convert.sample import Sample
 from shardify.convert.sizes import SizeTally
 from shardify.convert.snapshot import snapshot
 from shardify.format import Column
@@ -130,9 +131,8 @@ class _Tally:
             name: replace(column, gaps=self._frames_with[name] < self.frames)
             for name, column in self._columns.items()
         }
-        details, source, told = self.details, encoder.source, encoder.encoding
-        ordered = bool(source.ordered if details.ordered is None else details.ordered)
-        ordered |= told.ordered
+        details, source, options = self.details, encoder.source, encoder.encoding
+        ordered = options.ordered or _either(details.ordered, source.ordered)
         self._check_sizes(columns, may_differ=source.mixed_sizes or not ordered)
         largest, smallest, sizes = self._sizes.summary(details.original_size)
         found = {field_of(name) for name in columns}
@@ -150,8 +150,8 @@ class _Tally:
             bound_frames=None if bound is None else f"{sum(1 << frame for frame in set(bound)):x}",
             field_sizes=dict(largest.smaller_maps),
             split_id=scene.split_id,
-            metric=told.metric or bool(source.metric if details.metric is None else details.metric),
-            synthetic=bool(source.synthetic if details.synthetic is None else details.synthetic),
+            metric=options.metric or _either(details.metric, source.metric),
+            synthetic=_either(details.synthetic, source.synthetic),
             ordered=ordered,
             covisibility=details.neighbours is not None,
             sightings=details.sightings is not None,
@@ -185,3 +185,7 @@ class _Tally:
                 raise BadSceneError("it has tracks, but no notes that name its objects")
             if any(columns[name].gaps for name in TRACK_COLUMNS):
                 raise BadSceneError("it has tracks in only some of its frames")
+
+
+def _either(of_scene: bool | None, of_source: bool) -> bool:
+    return bool(of_source if of_scene is None else of_scene)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardify.convert.closures import remade
-from shardify.convert.watching import COPIED_BYTES, Watch
+from shardify.convert.watching import COPIED_BYTES, WatchedVariables
 from shardify.sources import Camera, Frame
 from shardify.sources.base import LazyFrame, SettledCall
 
@@ -70,7 +70,7 @@ class _BoundCall:
         self._reached: list[FunctionType] = []
         self._owners: list[object] = []
         self._call = self._bound(call)
-        self._watch = Watch(self._reached, self._owners)
+        self._watch = WatchedVariables(self._reached, self._owners)
 
     def __call__(self) -> Any:
         frame = self._call()

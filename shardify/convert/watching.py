@@ -28,8 +28,8 @@ class _Names(NamedTuple):
     assigned: set[str]
 
 
-class Watch:
-    """Of a callable's functions and objects, as they are now."""
+class WatchedVariables:
+    """Those of a callable's functions and objects, as they are now."""
 
     def __init__(self, functions: list[FunctionType], owners: list[object]) -> None:
         """The first of the `functions` is the callable's own."""

@@ -29,10 +29,8 @@ def zoom_shot(
         to_object_m = 7.0
         camera_mm = 1 / (1 / lens_mm - 1 / (1000 * to_object_m))
         focal = camera_mm * size[1] / SENSOR_WIDTH_MM
-        K, pose = (
-            intrinsics(focal, focal, size[1] / 2, size[0] / 2),
-            orbit_pose(angle + 0.5 * frame / frames),
-        )
+        K = intrinsics(focal, focal, size[1] / 2, size[0] / 2)
+        pose = orbit_pose(angle + 0.5 * frame / frames)
         camera = {"K": K, "T": pose, "HW": size, "LFL": lens_mm, "CFL": camera_mm}
         camera |= {"focal_length": lens_mm, "focus_distance": to_object_m}
         yield (
@@ -61,10 +59,9 @@ def write_archive(
     """`numbers` are the files' frame numbers; by default 1, 2, 3 and so on."""
     kind = path.name.removesuffix(".tar.gz")
     path.parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(1) if numbers is None else numbers
     with tarfile.open(path, "w:gz", compresslevel=1) as archive:
-        for number, data in zip(
-            itertools.count(1) if numbers is None else numbers, files, strict=False
-        ):
+        for number, data in zip(numbers, files, strict=False):
             member = tarfile.TarInfo(f"{kind}/{kind}_1_0_{number:04d}_0{extension}")
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))

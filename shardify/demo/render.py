@@ -67,9 +67,8 @@ def render(
 ) -> tuple[Array, Array, Array]:
     """(H, W, 3) uint8 colours, (H, W) z depth, and (H, W, 3) normals in the camera's axes."""
     rows, columns = np.indices(size).reshape(2, -1) + 0.5
-    rays = (pose[:3, :3] @ np.linalg.inv(K) @ [columns, rows, np.ones_like(rows)]).astype(
-        np.float32
-    )
+    rays = pose[:3, :3] @ np.linalg.inv(K) @ [columns, rows, np.ones_like(rows)]
+    rays = rays.astype(np.float32)
     eye = pose[:3, 3:].astype(np.float32)
     floor = -eye[2] / np.minimum(rays[2], -1e-9)
     hits = np.stack(

@@ -190,6 +190,10 @@ class Index:
                 pieces = StoredPieces(path, own, needs[rows])
         return Place(span, row - first_row, pieces)
 
+    def lens(self, row: int) -> str:
+        """The name of that frame's lens model."""
+        return self.lenses[self.cameras["lens"][row] if "lens" in self.cameras else 0]
+
     def run_length(self, column: str, first_row: int) -> int:
         """How many frames share the member that starts at this row."""
         if column not in self._runs:

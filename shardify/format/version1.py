@@ -1,4 +1,4 @@
-"""Format version 1, translated as it is read. No other code knows what it looked like."""
+"""Format version 1, translated as it is read. Only this knows its manifest and indexes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,9 +51,8 @@ def translate_manifest(content: dict[str, Any]) -> dict[str, Any]:
         stem, _, suffix = member.rpartition(".")
         name = stem or BASE_FIELDS[place]
         kind, codec = STANDARD_KINDS[name], _CODEC_OF_SUFFIX[suffix]
-        return {"name": name, "member": member, "kind": kind, "codec": codec} | details.get(
-            kind, {}
-        )
+        declared = {"name": name, "member": member, "kind": kind, "codec": codec}
+        return declared | details.get(kind, {})
 
     traits = {"synthetic": content["source"] in _RENDERED_SOURCES}
     groups = [

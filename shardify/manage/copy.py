@@ -86,7 +86,7 @@ class _Copy:
 
     def survey(self) -> dict[str, FileInfo]:
         """The destination's files. Raises if it holds other data, or the source cannot fill it."""
-        present = {file.path: file for file in self._store.list_files()}
+        present = self._store.files_by_path()
         held = self._held = read_manifest(self._store) if MANIFEST in present else None
         if held and held.checksum not in (self._checksum, *self._earlier):
             is_later = self._checksum in held.earlier

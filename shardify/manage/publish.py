@@ -5,7 +5,7 @@ import re
 import textwrap
 from typing import Any
 
-from shardify.common.errors import MissingFileError, SettingError
+from shardify.common.errors import SettingError
 from shardify.format import Manifest
 from shardify.format.manifest import MANIFEST, MeshInfo, decode_manifest
 from shardify.storage import Store
@@ -25,10 +25,7 @@ def check_publishable(store: Store, allow_restricted: bool, mesh: MeshInfo) -> N
 def seal(store: Store, manifest: bytes, replaces: Manifest | None = None) -> None:
     """Write the manifest, once all else is durable."""
     if store.is_hub:
-        try:
-            card = store.read(CARD)
-        except MissingFileError:
-            card = None
+        card = store.read_if_there(CARD)
         # A card names every group. One that its owner has written or edited is kept.
         if card is None or (replaces and card == dataset_card(replaces).encode()):
             store.write(CARD, dataset_card(decode_manifest(manifest, MANIFEST)).encode())

@@ -165,15 +165,14 @@ def _details(scene: StoredScene, index: Index, fields: Collection[str]) -> Scene
         bound = tuple(frame for frame in range(info.frames) if bits >> frame & 1)
     lacks = tuple(field for field in fields if field not in info.fields)
     return SceneDetails(
-        lacks,
-        bound,
-        notes,
-        None,
-        info.metric,
-        info.synthetic,
-        info.ordered,
-        index.neighbours.get(info.name),
-        index.sightings.get(info.name),
+        lacks=lacks,
+        bound_frames=bound,
+        notes=notes,
+        metric=info.metric,
+        synthetic=info.synthetic,
+        ordered=info.ordered,
+        neighbours=index.neighbours.get(info.name),
+        sightings=index.sightings.get(info.name),
     )
 
 
@@ -272,7 +271,7 @@ def _coefficients(stored: Array, lens: str) -> Array:
 
 
 def _camera(index: Index, row: int) -> Camera:
-    lens = index.lenses[index.cameras["lens"][row] if "lens" in index.cameras else 0]
+    lens = index.lens(row)
     values: dict[str, Any] = dict.fromkeys(STORED_SHAPES)
     for name in values.keys() & index.cameras.keys():
         stored = index.cameras[name][row]

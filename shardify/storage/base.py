@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from shardify.common.errors import DamagedDataError, LockLostError
+from shardify.common.errors import DamagedDataError, LockLostError, MissingFileError
 
 Check = Callable[[memoryview], None]
 """Raises DamagedDataError for wrong bytes, which a remote store then fetches again."""
@@ -59,9 +59,18 @@ class Store(ABC):
     def list_files(self, folder: str = "") -> list[FileInfo]:
         """Every file below `folder`, sorted; none if the folder does not exist."""
 
+    def files_by_path(self) -> dict[str, FileInfo]:
+        return {file.path: file for file in self.list_files()}
+
     @abstractmethod
     def read(self, path: str, check: Check | None = None) -> bytes:
         """A whole small file."""
+
+    def read_if_there(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except MissingFileError:
+            return None
 
     @abstractmethod
     def read_into(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardify.common.errors import BusyError, MissingFileError, StorageError
+from shardify.common.errors import BusyError, StorageError
 from shardify.storage.base import Store
 from shardify.storage.http import HttpStore
 from shardify.storage.retry import abandoned, interruptible
@@ -136,12 +136,6 @@ class LeasingStore(HttpStore):
     def _renew(self, lease: Lease) -> None:
         self._swap(lease.path, lease.renew)
         lease.renewed_at = time.time()
-
-    def _read_if_there(self, path: str) -> bytes | None:
-        try:
-            return self.read(path)
-        except MissingFileError:
-            return None
 
 
 def _decode(content: bytes | None) -> dict[str, Any]:

@@ -157,9 +157,8 @@ class LocalStore(Store):
         return None
 
     def check_room(self, needed: int) -> None:
-        free = shutil.disk_usage(
-            next(p for p in (self.root, *self.root.parents) if p.exists())
-        ).free
+        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
+        free = shutil.disk_usage(existing).free
         if free < needed:
             raise StorageError(
                 f"{self.url} has {format_size(free)} free, and the shards need about "

@@ -159,7 +159,7 @@ class HubStore(HubReader, LeasingStore):
         # Copies, since a commit that timed out may yet mark its operations as used.
         changes = {path: copy.copy(change) for path, change in changes.items()}
         for path, update in updates.items():
-            content = update(self._read_if_there(path))
+            content = update(self.read_if_there(path))
             changes[path] = content and hub.CommitOperationAdd(self._prefix + path, content)
         operations = [change for change in changes.values() if change]
         operations += self._deletions([path for path, change in changes.items() if not change])

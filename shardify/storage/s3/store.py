@@ -154,7 +154,7 @@ class S3Store(LeasingStore):
 
     def _check_leases(self, **_event: object) -> None:
         for lease in self._leases:
-            if lease.seconds_left(self._read_if_there(lease.path)) < lease.seconds / 4:
+            if lease.seconds_left(self.read_if_there(lease.path)) < lease.seconds / 4:
                 self._renew(lease)
 
     def _swap(self, path: str, update: Update) -> None:
