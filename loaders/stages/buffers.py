@@ -19,6 +19,7 @@ SMALL_BYTES = 2**16
 ALIGNMENT = 64
 STAND_IN = 2.5
 """A buffer may stand in for one that is up to this many times smaller."""
+_BYTE_TYPES = {torch.uint8: np.uint8, torch.bool: np.bool_}
 
 
 def capacity_for(size: int) -> int:
@@ -71,6 +72,8 @@ class BufferPool:
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < SMALL_BYTES:
+            if dtype in _BYTE_TYPES:  # `torch.empty` would give the GIL away
+                return torch.from_numpy(np.empty(shape, _BYTE_TYPES[dtype]))
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.from_numpy(self.take(size)).view(dtype).view(shape)
 

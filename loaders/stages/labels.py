@@ -72,6 +72,8 @@ def source_cameras(
 
 
 def _for_each_row(values: Array, stretches: Sequence[Stretch]) -> Array:
+    if len(stretches) == stretches[-1].rows.stop:
+        return values
     return values.repeat([len(stretch.rows) for stretch in stretches], axis=0)
 
 
