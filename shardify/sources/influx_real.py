@@ -32,7 +32,8 @@ from shardify.sources.base import (
 )
 from shardify.sources.influx_synth import INFLUX_PP_CITATION
 from shardify.sources.support.files import Entry, read_json, stored_entry
-from shardify.sources.support.video.frames import counted, video_pictures, video_size
+from shardify.sources.support.video.frames import counted, video_pictures
+from shardify.sources.support.video.opening import video_size
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 
@@ -104,21 +105,16 @@ class InfluxReal(Release):
         for listing in self._listings:
             for file in self.files:
                 path = PurePosixPath(file.path)
-                if path.suffix.lower() == ".mp4" and path.parent in (
-                    listing.folder,
-                    listing.folder / "videos",
-                ):
-                    found.setdefault(
-                        (BENCHMARK_OF_SUFFIX[listing.suffix], path.stem), (listing, file)
-                    )
+                is_beside = path.parent in (listing.folder, listing.folder / "videos")
+                if is_beside and path.suffix.lower() == ".mp4":
+                    key = BENCHMARK_OF_SUFFIX[listing.suffix], path.stem
+                    found.setdefault(key, (listing, file))
         self._report_absent({name for _, name in found}, request)
         truths = {id(listing): self._truth(listing) for listing in self._listings}
 
         def scene(name: str, listing: _Listing, file: FileInfo) -> Scene:
-            video, count = (
-                stored_entry(self.store, file),
-                listing.counts.get(name, _Count(0, "test")),
-            )
+            video = stored_entry(self.store, file)
+            count = listing.counts.get(name, _Count(0, "test"))
             listed: dict[str, Any] = {
                 "fields": BASE_FIELDS,
                 "split": count.split,

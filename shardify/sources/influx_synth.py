@@ -33,7 +33,8 @@ from shardify.sources.base import (
 )
 from shardify.sources.support.files import Entry, archive_entries, folder_entries, stored_entry
 from shardify.sources.support.splits import DEFAULT_RATIOS, SPLIT_NAMES, split_by_rank
-from shardify.sources.support.video.frames import counted, ffv1_frames
+from shardify.sources.support.video.ffv1 import ffv1_frames
+from shardify.sources.support.video.frames import counted
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store
 
@@ -193,9 +194,8 @@ def _frames(
 
         frames = numbered["rgb"]
         packets = [counted(ffv1_frames(v), frames, v.place, "Image") for v in videos.values()]
-        with_packets = zip_longest(
-            frames, *packets
-        )  # to the end of each, where its count is checked
+        # To the end of each video, where its count is checked.
+        with_packets = zip_longest(frames, *packets)
         for numbers, *pairs in cast(Iterator[tuple[Any, ...]], with_packets):
             loaded = {f: (e[numbers].place, e[numbers].read()) for f, e in numbered.items()}
             yield partial(
@@ -288,10 +288,8 @@ def _normals(planes: dict[str, Array]) -> Array:
         )
         flat = np.cos(phi)
         out = normals[band]
-        out[..., 0], out[..., 1], out[..., 2] = (
-            flat * np.cos(theta),
-            flat * np.sin(theta),
-            np.sin(phi),
-        )
+        out[..., 0] = flat * np.cos(theta)
+        out[..., 1] = flat * np.sin(theta)
+        out[..., 2] = np.sin(phi)
         out[np.isnan(theta)] = 0
     return normals

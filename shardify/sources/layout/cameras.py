@@ -81,7 +81,7 @@ def _matrix(numbers: Named) -> Floats:
     return matrix
 
 
-def lens_of(section: Intrinsics, numbers: Named) -> tuple[Camera, Size | None]:
+def intrinsics_of(section: Intrinsics, numbers: Named) -> tuple[Camera, Size | None]:
     """A camera without a pose, which `for_picture` completes; and the (H, W) that it is for."""
     if "m00" in numbers:
         K = _matrix(numbers)[:3, :3]

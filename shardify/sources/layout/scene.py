@@ -11,7 +11,7 @@ import numpy as np
 from shardify.common.arrays import Array, Size
 from shardify.sources.base import BadSceneError, Camera, LazyFrame, SceneDetails, reading
 from shardify.sources.layout import pairing
-from shardify.sources.layout.cameras import lens_of, pose_of
+from shardify.sources.layout.cameras import intrinsics_of, pose_of
 from shardify.sources.layout.documents import AbsentKeyError, names_in, parse, pick
 from shardify.sources.layout.finding import ALL_FRAMES, Found, Matches
 from shardify.sources.layout.frame import read_frame
@@ -71,9 +71,8 @@ class _Reader:
         """The scene's one file for `key`, with its place. Scenes that share it parse it once."""
         if not (path := self._paths[key].get(ALL_FRAMES)):
             raise BadSceneError(f"{self._found.path_of(self._patterns[key])} is missing")
-        return self._entries[path].place, self._workspace.shared(
-            key, path, lambda _: self._parsed(path)
-        )
+        document = self._workspace.shared(key, path, lambda _: self._parsed(path))
+        return self._entries[path].place, document
 
     def _parsed(self, path: str) -> Any:
         with reading(self._entries[path].place):
@@ -198,12 +197,11 @@ class _Reader:
         if layout.intrinsics and all(key in rows for key in keys):
             numbers = {name: value for key in keys for name, value in rows[key].numbers.items()}
             with reading(rows["intrinsics"].place):
-                camera, size = lens_of(layout.intrinsics, numbers)
+                camera, size = intrinsics_of(layout.intrinsics, numbers)
         if layout.pose and "pose" in rows:
             with reading(rows["pose"].place):
-                camera = replace(
-                    camera, world_from_camera=pose_of(layout.pose, rows["pose"].numbers)
-                )
+                pose = pose_of(layout.pose, rows["pose"].numbers)
+            camera = replace(camera, world_from_camera=pose)
         return camera, size
 
     def _neighbours(self) -> Array | None:

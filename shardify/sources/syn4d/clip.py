@@ -4,82 +4,26 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from shardify.codecs.png import check_png, decode_grey_png
 from shardify.common.arrays import Array
 from shardify.common.errors import SettingError
 from shardify.format.notes import SceneNotes, SceneObject
-from shardify.sources.base import (
-    BadSceneError,
-    Frame,
-    LazyFrame,
-    SceneDetails,
-    VideoPicture,
-    reading,
-)
+from shardify.sources.base import BadSceneError, LazyFrame, SceneDetails, VideoPicture, reading
 from shardify.sources.support.files import Entry, read_csv, read_json
-from shardify.sources.support.pictures import read_exr
 from shardify.sources.support.video.frames import counted, video_pictures
+from shardify.sources.syn4d.frame import FrameFiles, Loaded, make_frame
 from shardify.sources.syn4d.meshes import BODY, CLOTHING, Cast, part_names
 from shardify.sources.syn4d.records import Records
-from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment, make_camera
+from shardify.sources.syn4d.world import CAMERA_COLUMNS, actors_of, comment
 from shardify.sources.workspace import Workspace
 
 MAX_PARTS = 255
-_OWN_FILE = re.compile(
-    r"(?P<kind>mp4|png|ground_truth/meta_exr_csv|exr_layers/(?:depth|masks)|\w+_safetensors)/"
-    r"(?P<clip>[^/]+?)(?:/.+|_camera\.csv|_index\.json|\.safetensors|\.mp4)"
-)
-_FIELDS_OF_KIND = {
-    "exr_layers/depth": {"depth"},
-    "exr_layers/masks": {"tracks", "instance"},
-    "tracking_safetensors": {"tracks"},
-    "env_mask_safetensors": {"tracks"},
-}
-
-Loaded = tuple[str, bytes]
-"""A file's place and bytes."""
-
-
-def is_telltale(member: str) -> bool:
-    """Whether only an archive of Syn4D would hold it."""
-    return bool(
-        re.search(r"/(be_seq|meta_exr_csv/|exr_layers/|\w+_safetensors/|seq_\d{6}_)", member)
-    )
-
-
-def owner(path: str) -> str:
-    """The clip that a file belongs to; nothing for one that all share."""
-    match = _OWN_FILE.fullmatch(path)
-    return match["clip"] if match else ""
-
-
-def is_needed(path: str, clips: Collection[str], fields: Collection[str]) -> bool:
-    if match := _OWN_FILE.fullmatch(path):
-        return match["clip"] in clips and not _FIELDS_OF_KIND.get(
-            match["kind"], {"rgb"}
-        ).isdisjoint(fields)
-    return path.startswith("be_seq")
-
-
-@dataclass
-class _Ingredients:
-    """What the reading thread gathers for a worker to make a frame of."""
-
-    origin: str
-    picture: VideoPicture | bytes
-    row: dict[str, float]
-    depth: Loaded | None = None
-    static: Loaded | None = None
-    masks: dict[int, Loaded] = field(default_factory=dict)
-    arrays: dict[str, Array] = field(default_factory=dict)
-    bound_sizes: set[tuple[int, ...]] = field(default_factory=set)
 
 
 @dataclass
@@ -117,11 +61,10 @@ class Clip:
 
             sizes = bindings.tensor("record_hw").reshape(-1, 2) if bindings else np.zeros((0, 2))
             for time, (stem, (origin, picture)) in enumerate(self._pictures(stems)):
-                frame = _Ingredients(origin, picture, rows[time])
+                frame = FrameFiles(origin, picture, rows[time])
                 if "depth" in self.fields:
-                    frame.depth = _load(
-                        self._file(f"exr_layers/depth/{self.name}/{stem}_depth.exr")
-                    )
+                    path = f"exr_layers/depth/{self.name}/{stem}_depth.exr"
+                    frame.depth = _load(self._file(path))
                 frame.masks = {numbers[part]: _load(e) for part, e in masks.get(stem, {}).items()}
                 if tracks:
                     frame.static = self._static_mask(stem, statics, static_of_stem)
@@ -131,7 +74,7 @@ class Clip:
                         "placement": placements[time],
                     }
                     frame.bound_sizes = {tuple(size) for size in sizes[list(own.values())].tolist()}
-                yield partial(_frame, frame, self.fields)
+                yield partial(make_frame, frame, self.fields)
 
     @property
     def _key(self) -> str:
@@ -185,9 +128,8 @@ class Clip:
         if loose := self.files.get(f"exr_layers/masks/{self.name}/{stem}_env.png"):
             return _load(loose)
         if packed and stem in numbers:
-            return f"the static mask of {stem}", packed.record(
-                "png_bytes_values", numbers[stem]
-            ).tobytes()
+            data = packed.record("png_bytes_values", numbers[stem]).tobytes()
+            return f"the static mask of {stem}", data
         self.workspace.note_gap("Clips with frames whose static pixels are unknown", self._key)
         return None
 
@@ -203,10 +145,7 @@ class Clip:
 
     def _cast(self, frames: int, seen: set[str], *, needed: bool) -> tuple[SceneNotes, Array]:
         """Without bindings, a clip can do without its actors."""
-        parts, table = (
-            [SceneObject(name, None) for name in part_names(False, 0)],
-            np.zeros((frames, 2, 13)),
-        )
+        parts, table = _without_meshes(part_names(False, 0)), np.zeros((frames, 2, 13))
         body_name, start = None, 0
         try:
             listing = self._file("be_seq.csv", "be_seq_global_motion.csv")
@@ -224,16 +163,12 @@ class Clip:
             try:
                 body, objects = actors_of(self.name, rows, transforms)
                 if body:
-                    body_name, start = (
-                        body.row["Body"],
-                        int(comment(body.row).get("start_frame", 0)),
-                    )
+                    body_name = body.row["Body"]
+                    start = int(comment(body.row).get("start_frame", 0))
                 if needed:
                     parts, table = Cast(self.metadata, self.workspace, frames).place(body, objects)
                 else:
-                    parts = [
-                        SceneObject(name, None) for name in part_names(bool(body), len(objects))
-                    ]
+                    parts = _without_meshes(part_names(bool(body), len(objects)))
             except SettingError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -243,7 +178,7 @@ class Clip:
         except BadSceneError:
             if needed:
                 raise
-        parts += [SceneObject(name, None) for name in sorted(seen - {part.name for part in parts})]
+        parts += _without_meshes(sorted(seen - {part.name for part in parts}))
         if len(parts) > MAX_PARTS:
             raise BadSceneError(f"it has {len(parts)} moving parts; the limit is {MAX_PARTS}")
         table = np.pad(table, ((0, 0), (0, len(parts) - table.shape[1]), (0, 0)))
@@ -265,6 +200,10 @@ class Clip:
         return tuple(sorted(captions))
 
 
+def _without_meshes(names: list[str]) -> list[SceneObject]:
+    return [SceneObject(name, None) for name in names]
+
+
 def _load(entry: Entry) -> Loaded:
     return entry.place, entry.read()
 
@@ -281,36 +220,3 @@ def _binding(bindings: Records | None, records: dict[str, int], numbers: dict[st
         order = np.argsort(pixels, kind="stable")
         columns.append(np.stack([np.full_like(pixels, numbers[part]), pixels[order], faces[order]]))
     return np.concatenate(columns, axis=1, dtype=np.int32, casting="unsafe")
-
-
-def _frame(parts: _Ingredients, fields: Collection[str]) -> Frame:
-    with reading(parts.origin):
-        rgb = parts.picture
-        width, height = check_png(rgb)[:2] if isinstance(rgb, bytes) else rgb.shape[1::-1]
-        if parts.bound_sizes - {(height, width)}:
-            raise ValueError(
-                f"its (H, W) is {(height, width)}, but its bindings' is {parts.bound_sizes}"
-            )
-
-    def mask(file: Loaded) -> Array:
-        with reading(file[0]):
-            if (grey := decode_grey_png(file[1])).shape != (height, width):
-                raise ValueError(
-                    f"its (H, W) is {grey.shape}, but the picture's is {(height, width)}"
-                )
-            return grey > 0
-
-    arrays = dict(parts.arrays)
-    if parts.depth:
-        with reading(parts.depth[0]):
-            arrays["depth"] = read_exr(parts.depth[1], ("Depth",))
-    if "tracks" in fields:
-        static = mask(parts.static) if parts.static else np.zeros((height, width), bool)
-        arrays["static"] = static.astype(np.uint8) * np.uint8(255)
-    if "instance" in fields:
-        arrays["instance"] = np.zeros((height, width), np.uint8)
-        for number in sorted(parts.masks):
-            arrays["instance"][mask(parts.masks[number])] = number + 1
-    camera = make_camera(parts.row, height, width)
-    record: dict[str, Any] = {"K": camera.K, "T": camera.world_from_camera, "HW": [height, width]}
-    return Frame(rgb, camera, arrays, record | parts.row, origin=parts.origin)

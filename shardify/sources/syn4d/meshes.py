@@ -64,12 +64,8 @@ class Cast:
                 mesh = f"{kind}/{name}"
                 length = self._store(mesh, finders[number], redistributable=False)
                 if 0 <= start <= length - len(self._time):
-                    put(
-                        number,
-                        mesh,
-                        start + self._time,
-                        body.placement(len(self._time), axes, is_object=False),
-                    )
+                    placement = body.placement(len(self._time), axes, is_object=False)
+                    put(number, mesh, start + self._time, placement)
                 else:
                     gap = "too short for their clip" if length else "missing (see BEDLAM2)"
                     self._workspace.note_gap(
@@ -80,12 +76,8 @@ class Cast:
             folder = f"{notes['object_group']}/{notes['object_id']}"
             find = partial(self._file, f"new_weight_bone/{folder}/vertices_sequence.npz")
             if length := self._store(mesh := f"object/{folder}", find, redistributable=True):
-                put(
-                    number,
-                    mesh,
-                    (self._time + 1) % length,
-                    actor.placement(len(self._time), NEGATE_Y, is_object=True),
-                )
+                placement = actor.placement(len(self._time), NEGATE_Y, is_object=True)
+                put(number, mesh, (self._time + 1) % length, placement)
             else:
                 self._workspace.note_gap(
                     "Object meshes missing, whose pixels' tracks are unknown", mesh

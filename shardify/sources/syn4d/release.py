@@ -3,12 +3,10 @@
 import importlib.util
 import os
 import posixpath
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -19,17 +17,14 @@ from shardify.sources.base import (
     UNLISTED,
     USUAL_SIZE,
     BadSceneError,
-    LazyFrame,
     Release,
     Request,
     Scene,
-    SceneDetails,
     SourceError,
     frames_in,
 )
 from shardify.sources.support.files import (
     Entry,
-    archive_entries,
     archive_members,
     folder_entries,
     is_clutter,
@@ -37,16 +32,14 @@ from shardify.sources.support.files import (
     stored_entry,
 )
 from shardify.sources.support.versions import as_one_file, with_versions
-from shardify.sources.syn4d.clip import Clip, is_needed, is_telltale, owner
+from shardify.sources.syn4d.environment import CAMERAS, Environment
+from shardify.sources.syn4d.paths import is_telltale
 from shardify.sources.workspace import Workspace
 from shardify.storage import FileInfo, Store, open_store
 
 ARCHIVE = ".tar.zst"
 MAPPING = "sequence_to_asset_mapping.csv"
 ARCHIVES_PEEKED, MEMBERS_PEEKED = 3, 200
-CAMERAS = re.compile(r"(?:(.*)/)?ground_truth/meta_exr_csv/([^/]+)_camera\.csv")
-MAX_MEMBER_BYTES = 2**33
-"""A clip's bindings are one file, which is read in pieces."""
 CLIP_WEIGHT = 200
 """A typical clip of 300 frames, whose depth is half as large as the plan assumes."""
 GROWTH = 3
@@ -140,7 +133,7 @@ class Syn4D(Release):
                     f"Choose one: give its folder as SOURCE, or pass --scenes '{subset}/*'."
                 )
             metadata = beside(folder, "../../metadata") if "tracks" in request.fields else {}
-            environment = _Environment(
+            environment = Environment(
                 self.store,
                 folder,
                 name,
@@ -183,9 +176,8 @@ class Syn4D(Release):
         if not folder.startswith(".."):
             return folder_entries(self.store, self._below(folder), folder)
         url, steps, folder = self.store.url, folder.count("../"), folder.replace("../", "")
-        for root in (
-            [url] if self.store.remote else [url, os.path.realpath(url)]
-        ):  # it may be a link
+        roots = [url] if self.store.remote else [url, os.path.realpath(url)]  # it may be a link
+        for root in roots:
             try:
                 above = open_store(root.rsplit("/", steps)[0] or "/")
             except ShardifyError:  # there is nothing above a bucket or a repository
@@ -226,51 +218,3 @@ def _starts_right(store: Store, archive: FileInfo) -> bool:
         members = archive_members(store, archive, Workspace(lambda *_: None))
         return any(is_telltale(member.name) for member, _ in islice(members, MEMBERS_PEEKED))
     return False
-
-
-@dataclass(frozen=True, eq=False)
-class _Environment:
-    """One of Syn4D's scenes: an archive or a folder that many clips share."""
-
-    store: Store
-    folder: str
-    name: str
-    archive: FileInfo | None
-    files: Sequence[FileInfo]
-    listed: frozenset[str]
-    clips: frozenset[str]
-    """Those of the listed ones that were asked for."""
-    fields: tuple[str, ...]
-    videos: dict[str, Entry]
-    captions: Entry | None
-    metadata: dict[str, Entry]
-
-    def read_clip(self, clip: str, workspace: Workspace) -> Iterator[LazyFrame | SceneDetails]:
-        by_owner = workspace.shared("files", self.folder, partial(self._by_owner, workspace))
-        files = by_owner[""] | by_owner[clip]
-        if clip in self.videos:
-            files.setdefault(f"mp4/{clip}.mp4", self.videos[clip])
-        captions = self.captions if "caption" in self.fields else None
-        return Clip(self.name, clip, files, self.metadata, captions, self.fields, workspace).read()
-
-    def _by_owner(self, workspace: Workspace, resources: ExitStack) -> dict[str, dict[str, Entry]]:
-        files: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for path, entry in self._unpack(workspace, resources).items():
-            files[owner(path)][path] = entry
-        return files
-
-    def _unpack(self, workspace: Workspace, resources: ExitStack) -> dict[str, Entry]:
-        if not self.archive:
-            return folder_entries(self.store, self.files, self.folder)
-
-        def keep(member: str) -> bool:
-            if (match := CAMERAS.fullmatch(member)) and match[2] not in self.listed:
-                workspace.note_gap(
-                    "Clips left out, with no video beside their archive", f"{self.name}/{match[2]}"
-                )
-            return is_needed(member.partition("/")[2], self.clips, self.fields)
-
-        entries = archive_entries(
-            self.store, self.archive, keep, workspace, resources, MAX_MEMBER_BYTES
-        )
-        return {member.partition("/")[2]: entry for member, entry in entries.items()}

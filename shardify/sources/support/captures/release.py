@@ -112,11 +112,11 @@ class Captures(Release):
 
     @classmethod
     def _signed(cls, tree: Tree, label: str) -> bool:
+        if not cls.signature:
+            return True
         try:
             # Without the zeros of UTF-16, which Windows PowerShell writes.
-            return not cls.signature or cls.signature in tree.entry(label).read().replace(
-                b"\0", b""
-            )
+            return cls.signature in tree.entry(label).read().replace(b"\0", b"")
         except BadSceneError:  # converting it will name the cause
             return True
 

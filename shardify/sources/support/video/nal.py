@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardify.codecs.sei import RECOVERY_POINT, read_messages
 from shardify.sources.support.video.tags import untagged_packet
 
+USE_PNG = "convert it without --video keep"
 _FIRST_X264_WITH_STANDARD_444 = 151
 
 
@@ -29,8 +30,7 @@ class Inspector:
         fields_at = 4 if self._is_h264 else 21
         if len(config) <= fields_at or config[0] != 1:
             raise ValueError(
-                "it does not begin with its parameter sets, as an mp4 does; convert it without "
-                "--video keep"
+                f"it does not begin with its parameter sets, as an mp4 does; {USE_PNG}"
             )
         self._length_bytes = 1 + (config[fields_at] & 3)
         self._layers = 1 if self._is_h264 else config[fields_at] >> 3 & 7
@@ -96,7 +96,7 @@ class Inspector:
         if version and self._full_chroma and 0 < int(version[1]) < _FIRST_X264_WITH_STANDARD_444:
             raise ValueError(
                 "its 4:4:4 is from an x264 of before 2017, and decodes only from its very start; "
-                "convert it without --video keep"
+                f"{USE_PNG}"
             )
 
     def _units(self, packet: bytes) -> Iterator[memoryview]:

@@ -17,7 +17,7 @@ from shardify.codecs.video_pixels import Orientation, decode, error_options
 from shardify.common.arrays import Size
 from shardify.common.limits import MAX_MEMBER_BYTES
 from shardify.sources.support.video.losses import whole_packets
-from shardify.sources.support.video.nal import Inspector, Traits
+from shardify.sources.support.video.nal import USE_PNG, Inspector, Traits
 from shardify.sources.support.video.tags import untagged_config
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ BYTES_FOR_EACH_ADDED = 100
 ENOUGH_FRAMES, ENOUGH_BYTES = 8, 2**28
 MAX_REORDERING = 16
 """Both standards' limit."""
-USE_PNG = "convert it without --video keep"
 
 
 @dataclass(frozen=True, eq=False)
