@@ -1,4 +1,4 @@
-"""The `shardify` command."""
+"""The `shardify` command. Each subcommand imports its work when it runs, so all start quickly."""
 
 import logging
 import sys

@@ -3,17 +3,17 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import shardify
 from shardify.cli.inspecting import Workers, print_table
 from shardify.common.settings import format_size
-from shardify.convert.estimate import Estimate
-from shardify.convert.plan import GroupPlan
-from shardify.manage.copy import copy as copy_dataset
-from shardify.manage.describe import describe
+
+if TYPE_CHECKING:
+    from shardify.convert.estimate import Estimate
+    from shardify.convert.plan import GroupPlan
 
 Take = partial(Option, rich_help_panel="What to take")
 Split = partial(Option, rich_help_panel="Splits")
@@ -116,6 +116,8 @@ def convert(
     elif outcome.manifest is None:
         print(f"This part is done. The last to finish writes the manifest of {dest}.")
     else:
+        from shardify.manage.describe import describe
+
         summary = describe(outcome.manifest)
         lead = {
             "converted": f"Converted to {dest}",
@@ -131,7 +133,7 @@ def convert(
             print(f"Skipped {name}: {cause}", file=sys.stderr)
 
 
-def _print_plan(groups: Sequence[GroupPlan], estimate: Estimate) -> None:
+def _print_plan(groups: Sequence["GroupPlan"], estimate: "Estimate") -> None:
     if not groups:
         print("There is no scene to add.")
         return
@@ -160,6 +162,8 @@ def copy(
     scratch: Scratch = None,
 ) -> None:
     """Copy a dataset, checking every file. Run it again to finish or mend the copy."""
+    from shardify.manage.copy import copy as copy_dataset
+
     count = copy_dataset(
         source,
         dest,

@@ -4,18 +4,15 @@ import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from shardify.common.errors import DamagedDataError, SettingError
 from shardify.common.settings import format_size
-from shardify.format import Dataset
-from shardify.format.fields import field_of
-from shardify.geometry.checking import SCENES, check_geometry
-from shardify.geometry.report import Report, per_cent
-from shardify.manage.describe import describe, with_column_bytes
-from shardify.manage.verify import verify as verify_dataset
+
+if TYPE_CHECKING:
+    from shardify.geometry.report import Report
 
 LISTED_SIZES = 6
 TRAITS = {
@@ -38,6 +35,9 @@ def info(
     dest: Dest, as_json: Annotated[bool, Option("--json", help="For programs.")] = False
 ) -> None:
     """Describe a dataset."""
+    from shardify.format import Dataset
+    from shardify.manage.describe import describe, with_column_bytes
+
     summary = describe(with_column_bytes(Dataset(dest)))
     if as_json:
         print(json.dumps(summary, indent=2))
@@ -71,6 +71,8 @@ def _sizes(summary: dict[str, Any]) -> str:
 
 
 def _field_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    from shardify.format.fields import field_of
+
     for field, size in summary["bytes_per_frame"].items():
         columns = [column for name, column in summary["columns"].items() if field_of(name) == field]
         words = [" and ".join(dict.fromkeys(column["codec"] for column in columns))]
@@ -88,7 +90,7 @@ def verify(
         bool, Option("--geometry", help="Instead, check that depth, poses and lenses agree.")
     ] = False,
     sample: Annotated[
-        int | None, Option(min=1, metavar="N", help=f"Scenes for --geometry.  [default: {SCENES}]")
+        int | None, Option(min=1, metavar="N", help="Scenes for --geometry.  [default: 100]")
     ] = None,
     workers: Workers = None,
 ) -> None:
@@ -103,15 +105,19 @@ def verify(
     if not geometry:
         print(f"{dest} is sound.")
         return
-    report = check_geometry(Dataset(dest), sample or SCENES, workers)
-    _print_geometry(dest, report)
+    report = _verify_geometry(dest, sample, workers)
     files = "are intact" if deep else "were not checked for damage: run this without --geometry"
     print(f"\nThe files {files}.")
     if report.status == "wrong":
         sys.exit(1)
 
 
-def _print_geometry(dest: str, report: Report) -> None:
+def _verify_geometry(dest: str, sample: int | None, workers: int | None) -> "Report":
+    from shardify.format import Dataset
+    from shardify.geometry.checking import SCENES, check_geometry
+    from shardify.geometry.report import per_cent
+
+    report = check_geometry(Dataset(dest), sample or SCENES, workers)
     print(f"Geometry of {dest}: {report.headline()}.")
     if errors := report.errors():
         rows = [("Median error", "Scenes", "Pixels", "Of depth")]
@@ -122,9 +128,12 @@ def _print_geometry(dest: str, report: Report) -> None:
         print_table(rows)
     for paragraph in report.details():
         print(f"\n{paragraph}")
+    return report
 
 
 def _verify_files(dest: str, deep: bool, workers: int | None) -> None:
+    from shardify.manage.verify import verify as verify_dataset
+
     if faults := verify_dataset(dest, deep=deep, workers=workers):
         lines = "".join(f"\n  {fault}" for fault in faults.values())
         raise DamagedDataError(

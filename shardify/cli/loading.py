@@ -9,8 +9,6 @@ from typer import Argument, Option
 import shardify
 from shardify.cli.inspecting import Dest, Workers, print_table
 from shardify.common.errors import SettingError
-from shardify.format import Dataset
-from shardify.storage import LocalStore
 
 Split = Annotated[str | None, Option(help="[default: all scenes]")]
 Fields = Annotated[str | None, Option(metavar="A,B", help="Such as rgb,depth,rays.")]
@@ -40,6 +38,7 @@ def preview(
     if output.suffix.lower() != ".png":
         raise SettingError(f"-o {output}: a preview is a PNG. Give a name that ends in .png.")
     from loaders.preview import preview_file_png, preview_png
+    from shardify.storage import LocalStore
 
     chosen: dict[str, Any] = {
         "split": split,
@@ -82,6 +81,7 @@ def bench(
     from loaders import ClipLoader
     from loaders.augment.config import load_config
     from loaders.bench import advise, advise_on_video, common_size, measure, stage_table
+    from shardify.format import Dataset
 
     recipe = None if augment == "none" else augment
     if not (size or load_config(recipe).resize) and (size := common_size(Dataset(dest), split)):

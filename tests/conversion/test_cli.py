@@ -28,10 +28,18 @@ def test_convert_info_verify_copy(synth, tmp_path):
     )
 
 
-def test_converting_imports_nothing_heavy():
-    heavy = {"torch", "av", "boto3", "huggingface_hub"}
-    code = f"import sys, shardify.cli; print({heavy} & {{*sys.modules}})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+IMPORTS = """
+import sys, shardify.cli
+assert "numpy" not in sys.modules
+assert shardify.kinds.Depth and shardify.sources.BadSceneError and not hasattr(shardify, "nothing")
+import shardify.convert.run
+assert all(callable(getattr(shardify, name)) for name in shardify.__all__)
+assert not {"torch", "av", "boto3", "huggingface_hub"} & {*sys.modules}
+"""
+
+
+def test_only_what_is_used_is_imported():
+    assert subprocess.run([sys.executable, "-c", IMPORTS], check=False).returncode == 0
 
 
 @pytest.mark.parametrize(
