@@ -268,8 +268,8 @@ class ClipLoader(LikeDataLoader):
 
         def next_steps() -> Iterator[Step]:
             layout = pace.layout(following)
-            slots = pace.schedule(following, layout).slots(ranks.rank)
-            yield from self._plan.epoch(following, layout).steps(slots)
+            portions = pace.schedule(following, layout).portions(ranks.rank)
+            yield from self._plan.epoch(following, layout).steps(portions)
 
         steps = self._steps_from(position, ranks.rank)
         running = self._pass = Pass(self._setup, budget, device, self._pass)
@@ -281,13 +281,13 @@ class ClipLoader(LikeDataLoader):
         assert layout and schedule is not None
         epoch = self._plan.epoch(position.epoch, layout)
         if not (position.looks > 1 and schedule and self._plan.settings.shuffle):
-            return epoch.steps(schedule.slots(rank))
+            return epoch.steps(schedule.portions(rank))
         # After two looks this may be a third, so a batch that none has shown comes first. If the
         # pass goes on, the others follow, and the rank stays level with the rest.
         rounds, fresh = divmod(position.looks - 1, len(schedule))
         first = self._plan.epoch(position.epoch + rounds * REPEAT, layout)
-        others = (schedule.slot(n, rank) for n in range(len(schedule)) if n != fresh)
-        return itertools.chain(first.steps([schedule.slot(fresh, rank)]), epoch.steps(others))
+        others = (schedule.portion(n, rank) for n in range(len(schedule)) if n != fresh)
+        return itertools.chain(first.steps([schedule.portion(fresh, rank)]), epoch.steps(others))
 
     def _report_share(self, ranks: Ranks) -> None:
         detected = self._given_ranks == (None, None)

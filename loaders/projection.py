@@ -119,9 +119,8 @@ def _flattened(
         )
     values = values if values.dtype == torch.float64 else values.float()
     K = move(K, values.device).to(values.dtype).reshape(-1, 3, 3)
-    return values.reshape(len(K), channels, -1), projection_of(
-        K, *_lenses(batch, len(K)), noted_forms(batch)
-    )
+    cameras = projection_of(K, *_lenses(batch, len(K)), noted_forms(batch))
+    return values.reshape(len(K), channels, -1), cameras
 
 
 def _lenses(batch: Mapping[str, Any], count: int) -> tuple[Tensor, Tensor]:

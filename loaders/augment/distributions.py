@@ -19,7 +19,6 @@ def truncated_normal(
     uniform: Floats, mean: ArrayLike, std: float, bounds: tuple[float, float]
 ) -> Floats:
     centre = np.broadcast_to(np.asarray(mean, np.float64), uniform.shape)
-    low, high = torch.special.ndtr(
-        torch.from_numpy(np.stack([(b - centre) / std for b in bounds]))
-    ).numpy()
+    in_deviations = np.stack([(b - centre) / std for b in bounds])
+    low, high = torch.special.ndtr(torch.from_numpy(in_deviations)).numpy()
     return np.asarray(np.clip(centre + std * normal(low + uniform * (high - low)), *bounds))

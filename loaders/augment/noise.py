@@ -44,11 +44,11 @@ TWO_DCTS = np.kron(np.eye(2), DCT)
 
 
 @cache
-def _bank(device: torch.device, laps: int) -> Tensor:
+def _bank(device: torch.device, repeats: int) -> Tensor:
     # With a seeded bank, noise is a function of an offset: keyed, cheap and equal on all devices.
     values = np.random.default_rng(0).standard_normal(BANK_SIZE, np.float32)
     with torch.inference_mode(False):
-        return upload(values, device).repeat(laps + 1)
+        return upload(values, device).repeat(repeats + 1)
 
 
 def _white_noise(offsets: Floats, shape: tuple[int, ...], device: torch.device) -> Tensor:

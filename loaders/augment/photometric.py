@@ -65,9 +65,8 @@ def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats
         add(colour.colour_jitter, u[0] < jitter.chance, *map(between, u[1:], ranges))
     u = next(uniform)
     if mono := config.monochrome:
-        add(
-            colour.monochrome, u[0] < mono.grey_chance + mono.sepia_chance, u[0] < mono.sepia_chance
-        )
+        is_sepia = u[0] < mono.sepia_chance
+        add(colour.monochrome, u[0] < mono.grey_chance + mono.sepia_chance, is_sepia)
     u = next(uniform)
     if gauss := config.gaussian_noise:
         chosen = u[0] < gauss.chance
@@ -77,12 +76,8 @@ def draw_effects(config: Photometric, keys: Keys, length: int, reduction: Floats
     if jpeg := config.jpeg:
         for halved in (True, False):
             chosen = (u[0] < jpeg.chance) & ((reduction < CHROMA_SHOWS_BELOW) == halved)
-            add(
-                partial(noise.jpeg, halve_chroma=halved),
-                chosen,
-                between(u[1], jpeg.quality).round(),
-                reduction,
-            )
+            quality = between(u[1], jpeg.quality).round()
+            add(partial(noise.jpeg, halve_chroma=halved), chosen, quality, reduction)
     u = next(uniform)
     if sensor := config.sensor_noise:
         values = between(u[1], sensor.intensity), between(u[2], sensor.hue)

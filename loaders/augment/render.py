@@ -94,10 +94,8 @@ def _frames_at_once(
         return max(1, CPU_PIXELS_AT_ONCE // math.prod(size))
     channels = sum(math.prod(tensor.shape[1:-2]) for tensor in maps.values())
     per_output_pixel = BYTES_PER_PIXEL + BYTES_PER_CHANNEL * channels
-    each = BYTES_PER_SOURCE_CHANNEL * channels * math.prod(source) + per_output_pixel * math.prod(
-        size
-    )
-    return rows_at_once(each)
+    per_source_pixel = BYTES_PER_SOURCE_CHANNEL * channels
+    return rows_at_once(per_source_pixel * math.prod(source) + per_output_pixel * math.prod(size))
 
 
 class _Unfinished(NamedTuple):

@@ -126,10 +126,8 @@ class _Views:
         """The others lose their depth, and get finite cameras."""
         kept, identity = clips[:, None, None, None], torch.eye(4, device=clips.device)
         self.depth = self.depth * kept
-        self.poses, self._K = (
-            self.poses.where(kept, identity),
-            self._K.where(kept, identity[:3, :3]),
-        )
+        self.poses = self.poses.where(kept, identity)
+        self._K = self._K.where(kept, identity[:3, :3])
 
     @lazy
     def intrinsics(self) -> Tensor:

@@ -62,7 +62,11 @@ class LikeDataLoader(ABC):
         at = self._cursor.position
         now = self._pace().layout(at.epoch)
         was = at.layout or now
-        return (was.slots, was.length, was.steps) != (now.slots, now.length, now.steps)
+        return (was.global_batch, was.length, was.steps) != (
+            now.global_batch,
+            now.length,
+            now.steps,
+        )
 
     @property
     def sampler(self) -> "EpochSampler":

@@ -135,9 +135,8 @@ class DatasetClips:
         # Evenly through a sequence's clips: a long one skips some, and a short one repeats all.
         sequences, turns = np.divmod(clips, self._share)
         counts = self._counts[sequences]
-        offsets = (cycle_keys.child("share").child(sequences).uniform()[0] * counts).astype(
-            np.int64
-        )
+        chances = cycle_keys.child("share").child(sequences).uniform()[0]
+        offsets = (chances * counts).astype(np.int64)
         return sequences, (turns * counts + offsets) // self._share
 
     def _shifts(self, cycle_keys: Keys, sequences: Ints) -> Floats:

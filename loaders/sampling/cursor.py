@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loaders.sampling.order import Layout
+from loaders.sampling.order import EpochLayout
 from loaders.sampling.pace import Pace
 from loaders.sampling.schedule import Schedule
 
@@ -19,7 +19,7 @@ class Position:
     """Clips of this epoch that all ranks together had handed out before the pass."""
     step: int = 0
     """The steps in which they did."""
-    layout: Layout | None = None
+    layout: EpochLayout | None = None
     """Fixed once the epoch has begun, so that it outlives a change of batch size."""
     looks: int = 0
     """Passes from here that took one batch and no more."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from loaders.sampling.clips import Choice
 from loaders.sampling.order import Order, cycle_keys
-from loaders.sampling.schedule import Slot
+from loaders.sampling.schedule import Portion
 from loaders.sampling.shapes import Shape
 from shardify.common.arrays import Ints
 from shardify.common.keyed import Keys
@@ -36,24 +36,24 @@ class Step:
     """One rank's batch."""
 
     epoch: "Epoch"
-    slot: Slot
+    portion: Portion
     clips: list[Clip]
 
     @property
     def clip_keys(self) -> Keys:
-        return self.epoch.keys_at(self.slot.positions)
+        return self.epoch.keys_at(self.portion.positions)
 
     @property
     def batch_key(self) -> Keys:
-        return self.epoch.key.child("batch").child(self.slot.start)
+        return self.epoch.key.child("batch").child(self.portion.start)
 
     def substitute(self, place: int, attempt: int) -> Clip:
         """Another clip for a damaged one. In evaluation it is padding."""
         epoch = self.epoch
-        key = epoch.key.child("substitute").child(self.slot.positions[place]).child(attempt)
+        key = epoch.key.child("substitute").child(self.portion.positions[place]).child(attempt)
         other = (key.uniform()[0] * epoch.order.layout.length).astype(np.int64)
         is_filler = self.clips[place].padding or not epoch.order.shuffled
-        return epoch.clips_at(other, [self.slot.shape], [is_filler])[0]
+        return epoch.clips_at(other, [self.portion.shape], [is_filler])[0]
 
 
 class Epoch:
@@ -65,21 +65,21 @@ class Epoch:
     def keys_at(self, positions: Ints) -> Keys:
         return self.key.child("clip").child(positions)
 
-    def steps(self, slots: Iterable[Slot]) -> Iterator[Step]:
+    def steps(self, portions: Iterable[Portion]) -> Iterator[Step]:
         """Positions past the end are filler."""
         length = self.order.layout.length
         # Filler repeats the last clip, whose frames are being decoded anyway. In runs that is
         # another rank's, and the first is cheapest: it begins with a key frame.
         filler = 0 if self.order.layout.runs else length - 1
-        for block in _blocks(slots):
-            flat = np.concatenate([slot.positions for slot in block])
-            shapes = [slot.shape for slot in block for _ in range(slot.shape.clips)]
+        for block in _blocks(portions):
+            flat = np.concatenate([portion.positions for portion in block])
+            shapes = [portion.shape for portion in block for _ in range(portion.shape.clips)]
             padding = flat >= length
             # In training, no clip should weigh many times in one step.
             taken = flat % length if self.order.shuffled else np.where(padding, filler, flat)
             clips = iter(self.clips_at(taken, shapes, padding.tolist()))
-            for slot in block:
-                yield Step(self, slot, [next(clips) for _ in range(slot.shape.clips)])
+            for portion in block:
+                yield Step(self, portion, [next(clips) for _ in range(portion.shape.clips)])
 
     def clips_at(self, positions: Ints, shapes: Sequence[Shape], padding: list[bool]) -> list[Clip]:
         located = self._locate(positions, shapes)
@@ -141,11 +141,11 @@ def _repeated(choice: Choice, firsts: Mapping[Shown, int], position: int) -> lis
     return flags
 
 
-def _blocks(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+def _blocks(portions: Iterable[Portion]) -> Iterator[list[Portion]]:
     block, clips = [], 0
-    for slot in slots:
-        block.append(slot)
-        if (clips := clips + slot.shape.clips) >= CLIPS_PLANNED_AT_ONCE:
+    for portion in portions:
+        block.append(portion)
+        if (clips := clips + portion.shape.clips) >= CLIPS_PLANNED_AT_ONCE:
             yield block
             block, clips = [], 0
     if block:

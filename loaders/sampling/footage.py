@@ -29,7 +29,7 @@ class Footage:
         """`mask` has a row for each frame of the dataset."""
         frames = min(view.info.frames for view in views)
         usable = [] if mask is None else [mask[dataset.row(view, 0) :][:frames] for view in views]
-        bits = [int(view.info.bound_frames or "0", 16) for view in views] if tracks else []
+        bits = [view.info.bound_bits for view in views] if tracks else []
         bound = [_flags(own, frames) for own in bits if own]
         return cls(dataset, views, frames, _in_all(usable), _in_all(bound))
 

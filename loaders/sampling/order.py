@@ -15,13 +15,13 @@ MIX_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
-class Layout:
+class EpochLayout:
     """What an epoch's order depends on, besides the data, the seed and the epoch."""
 
     length: int
     """In clips."""
-    slots: int
-    """The global batch size that the epoch began with; if that varies, the world size."""
+    global_batch: int
+    """The clips of a step, as the epoch began; if that varies, the world size."""
     shuffle_window: int
     """0 for a global shuffle."""
     mix_block: int = MIX_BLOCK
@@ -35,10 +35,10 @@ class Layout:
         """Positions in the stored order, such that each rank's follow on from step to step."""
         if not self.runs:
             return positions
-        batch_size = self.slots // self.runs
-        whole_steps, rest = divmod(self.length, self.slots)
-        step, slot = np.divmod(positions, self.slots)
-        run, place = np.divmod(slot, batch_size)
+        batch_size = self.global_batch // self.runs
+        whole_steps, rest = divmod(self.length, self.global_batch)
+        step, in_step = np.divmod(positions, self.global_batch)
+        run, place = np.divmod(in_step, batch_size)
         run_start = run * whole_steps * batch_size + np.minimum(rest, run * batch_size)
         return np.where(positions < self.length, run_start + step * batch_size + place, positions)
 
@@ -50,7 +50,7 @@ def cycle_keys(epoch_key: Keys, dataset: int, cycles: int | Ints) -> Keys:
 
 class Order:
     def __init__(
-        self, mix: Sequence[DatasetClips], weights: Sequence[float], layout: Layout, key: Keys
+        self, mix: Sequence[DatasetClips], weights: Sequence[float], layout: EpochLayout, key: Keys
     ) -> None:
         self.mix, self.layout, self._key = mix, layout, key
         self.shuffled = mix[0].settings.shuffle
@@ -89,7 +89,7 @@ class Order:
         return arrange_by_shard(
             own.dataset.shards_of(own.first_rows(key)),
             self._turns.positions_of(dataset, first, end),
-            layout.slots,
+            layout.global_batch,
             layout.shuffle_window,
             key.generator(),
         )

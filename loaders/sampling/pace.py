@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loaders.sampling.order import MIX_BLOCK, Layout
+from loaders.sampling.order import MIX_BLOCK, EpochLayout
 from loaders.sampling.plan import Plan
 from loaders.sampling.schedule import Schedule, batch_size_varies
 from loaders.sampling.shapes import Rounds, Shape, steps_within
@@ -22,25 +22,25 @@ class Pace:
     def steps(self) -> int:
         """The same in every epoch."""
         plan, most = self.plan, self.shapes[0].clips
-        clips, slots = plan.clip_count, most * self.world_size
+        clips, global_batch = plan.clip_count, most * self.world_size
         if not plan.settings.shuffle:
-            return -(-clips // slots)
+            return -(-clips // global_batch)
         if steps := self.steps_per_epoch or steps_within(self.shapes, clips // self.world_size):
             return steps
         argument = "frames_per_batch" if batch_size_varies(self.shapes) else "batch_size"
         raise SettingError(
             f"{plan.datasets[0].store.url}: {clips} clips are too few for one step of "
-            f"{slots} ({most} on each rank). Lower {argument} or clip_hop, use "
+            f"{global_batch} ({most} on each rank). Lower {argument} or clip_hop, use "
             "fewer ranks, or set ClipLoader's steps_per_epoch to repeat clips."
         )
 
-    def layout(self, epoch: int) -> Layout:
+    def layout(self, epoch: int) -> EpochLayout:
         """Of an epoch that begins now."""
         steps, are_drawn = self.steps(), len(self.shapes) > 1
         length = self.plan.clip_count
         if are_drawn or self.steps_per_epoch:
             length = self.world_size * Rounds(self.shapes, steps, self._key(epoch)).at(steps)[1]
-        return Layout(
+        return EpochLayout(
             length,
             self.world_size * (1 if batch_size_varies(self.shapes) else self.shapes[0].clips),
             self.shuffle_window,
@@ -50,7 +50,7 @@ class Pace:
         )
 
     def schedule(
-        self, epoch: int, layout: Layout, step: int = 0, start: int | None = 0
+        self, epoch: int, layout: EpochLayout, step: int = 0, start: int | None = 0
     ) -> Schedule:
         return Schedule(
             self.shapes,

@@ -6,7 +6,7 @@ from typing import Any
 from loaders.sampling.clips import DatasetClips
 from loaders.sampling.contents import Names, parse_contents
 from loaders.sampling.epoch import Epoch
-from loaders.sampling.order import Layout, Order
+from loaders.sampling.order import EpochLayout, Order
 from loaders.sampling.sampler import Sampler
 from loaders.sampling.settings import Mix, parse_clip_settings, parse_mix
 from loaders.sampling.shapes import Shape
@@ -100,10 +100,10 @@ class Plan:
     def key(self, epoch: int) -> Keys:
         return Keys.of(self.seed).child(epoch if self.settings.shuffle else "in order")
 
-    def order(self, epoch: int, layout: Layout) -> Order:
+    def order(self, epoch: int, layout: EpochLayout) -> Order:
         return Order(self.mix, self.weights, layout, self.key(epoch))
 
-    def epoch(self, number: int, layout: Layout) -> Epoch:
+    def epoch(self, number: int, layout: EpochLayout) -> Epoch:
         return Epoch(self.order(number, layout), self.key(number))
 
     def identity(self) -> dict[str, Any]:

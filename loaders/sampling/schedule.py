@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaders.sampling.order import Layout
+from loaders.sampling.order import EpochLayout
 from loaders.sampling.shapes import Rounds, Shape
 from shardify.common.arrays import Ints
 from shardify.common.keyed import Keys
 
 
-class Slot(NamedTuple):
-    """One rank's place in one step."""
+class Portion(NamedTuple):
+    """What one rank takes of one step."""
 
     start: int
     """The position of the global batch."""
@@ -32,7 +32,7 @@ class Schedule:
         self,
         shapes: list[Shape],
         key: Keys,
-        layout: Layout,
+        layout: EpochLayout,
         world_size: int,
         *,
         step: int,
@@ -60,15 +60,15 @@ class Schedule:
         own = self._rounds.at(self.first_step + number)[1] - self._skipped
         return min(self._start + own * self._world_size, self._end)
 
-    def slots(self, rank: int) -> Iterator[Slot]:
-        return (self.slot(number, rank) for number in range(len(self)))
+    def portions(self, rank: int) -> Iterator[Portion]:
+        return (self.portion(number, rank) for number in range(len(self)))
 
-    def slot(self, number: int, rank: int) -> Slot:
+    def portion(self, number: int, rank: int) -> Portion:
         shape, start = self._rounds.at(self.first_step + number)[0], self.consumed_before(number)
         if not self._varies:
             first = start + rank * shape.clips
-            return Slot(start, shape, self._layout.dealt(np.arange(first, first + shape.clips)))
+            return Portion(start, shape, self._layout.dealt(np.arange(first, first + shape.clips)))
         # In turns, so that a rank keeps to its own shards of a `shuffle_window` at any batch size.
         end = min(start + shape.clips * self._world_size, self._end)
         positions = np.arange(start + rank, end, self._world_size)
-        return Slot(start, shape._replace(clips=len(positions)), positions)
+        return Portion(start, shape._replace(clips=len(positions)), positions)

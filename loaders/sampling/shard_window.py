@@ -6,20 +6,24 @@ from shardify.common.arrays import Ints
 
 
 def arrange_by_shard(
-    shard_of_clip: Ints, positions: Ints, slots: int, window: int, random: np.random.RandomState
+    shard_of_clip: Ints,
+    positions: Ints,
+    global_batch: int,
+    window: int,
+    random: np.random.RandomState,
 ) -> Ints:
     """A distinct clip for each of the `positions`, with about `window` shards open at once.
 
     The clips are queued shard by shard. The queue is cut into streams, each of which feeds a few
-    neighbouring of the global batch's `slots`. A stream is shuffled a few shards at a time.
+    neighbouring places of the global batch. A stream is shuffled a few shards at a time.
     """
     clips = random.permutation(len(shard_of_clip))
     shard_turns = random.permutation(shard_of_clip.max() + 1)[shard_of_clip[clips]]
     queue = _sorted_by(shard_turns, np.arange(len(clips)))[: len(positions)]
     shards_so_far = _changes_so_far(shard_turns[queue])
 
-    streams = min(window, slots)
-    stream_of_position = positions % slots * streams // slots
+    streams = min(window, global_batch)
+    stream_of_position = positions % global_batch * streams // global_batch
     places_by_stream = _sorted_by(stream_of_position, np.arange(len(positions)))
     stream = stream_of_position[places_by_stream]
 

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaders.sampling.cursor import Position
-from loaders.sampling.order import MIX_BLOCK, Layout
+from loaders.sampling.order import MIX_BLOCK, EpochLayout
 from shardify.common.errors import SettingError
 
 MIX_BLOCK_OF_VERSION = {1: 2**62, 2: MIX_BLOCK}
 """They differ only in this: version 1 shuffles a mix's whole epoch at once."""
 
 
-def save_state(identity: Mapping[str, Any], position: Position, layout: Layout) -> dict[str, Any]:
+def save_state(
+    identity: Mapping[str, Any], position: Position, layout: EpochLayout
+) -> dict[str, Any]:
     version = next(v for v, block in MIX_BLOCK_OF_VERSION.items() if block == layout.mix_block)
     return {
         "version": version,
@@ -19,15 +21,17 @@ def save_state(identity: Mapping[str, Any], position: Position, layout: Layout) 
         "epoch": position.epoch,
         "consumed": position.consumed,
         "length": layout.length,
-        "slots": layout.slots,
+        "slots": layout.global_batch,
         "shuffle_window": layout.shuffle_window,
         **({"runs": layout.runs} if layout.runs else {}),
         **({"steps": layout.steps, "step": position.steps_taken} if layout.steps else {}),
     }
 
 
-def load_state(identity: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[Position, Layout]:
-    expected = save_state(identity, Position(), Layout(0, 0, 0))
+def load_state(
+    identity: Mapping[str, Any], state: Mapping[str, Any]
+) -> tuple[Position, EpochLayout]:
+    expected = save_state(identity, Position(), EpochLayout(0, 0, 0))
     if not isinstance(state, Mapping) or expected.keys() - state.keys():
         raise SettingError(
             "This is not a ClipLoader's state. Pass what `loader.state_dict()` returned, whole."
@@ -45,7 +49,7 @@ def load_state(identity: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[P
             f"The saved state belongs to another loader: {'; '.join(differences)}. Use the same "
             "data and settings, or begin a fresh epoch with `set_epoch` instead."
         )
-    layout = Layout(
+    layout = EpochLayout(
         int(state["length"]),
         int(state["slots"]),
         int(state["shuffle_window"]),

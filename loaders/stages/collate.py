@@ -11,7 +11,7 @@ from loaders.augment.points import KEYS_TO_KNOW, are_known
 from loaders.augment.rows import upload, upload_exact
 from loaders.batch import Batch
 from loaders.sampling.contents import Contents
-from loaders.stages.labels import Labels
+from loaders.stages.labels import BatchLabels
 from loaders.stages.request import Request
 from shardify.common.arrays import Array
 from shardify.format.cameras import Cameras
@@ -22,7 +22,7 @@ NEEDS_TO_KNOW = {"points": KEYS_TO_KNOW, "rays": ("K", "lens_parameters")}
 def by_shot(
     request: Request,
     maps: Mapping[str, Tensor],
-    labels: Labels,
+    labels: BatchLabels,
     cameras: Cameras,
     contents: Contents,
     device: torch.device,

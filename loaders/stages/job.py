@@ -20,7 +20,7 @@ from loaders.stages.decode import DecodedStack
 from loaders.stages.depth import DepthWork
 from loaders.stages.fetch import Reads
 from loaders.stages.forms import choose_forms
-from loaders.stages.labels import Labels, gather_labels, source_cameras
+from loaders.stages.labels import BatchLabels, gather_labels, source_cameras
 from loaders.stages.normalise import to_unit_scale
 from loaders.stages.notes import note_cameras
 from loaders.stages.optional import OptionalStage, StageRun
@@ -69,7 +69,7 @@ class Fetching:
         }
 
     @lazy
-    def labels(self) -> Labels:
+    def labels(self) -> BatchLabels:
         return gather_labels(self._step, self._shots, self._stretches, self._setup)
 
     @lazy

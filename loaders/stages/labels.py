@@ -17,7 +17,7 @@ from shardify.format.schema import Schema, presence_key
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class BatchLabels:
     """One row for each frame of the batch."""
 
     cameras: Cameras
@@ -30,7 +30,7 @@ class Labels:
 
 def gather_labels(
     step: Step, shots: Sequence[Shot], stretches: Sequence[Stretch], setup: Setup
-) -> Labels:
+) -> BatchLabels:
     schema = setup.schema
     frames = np.array([frame for shot in shots for frame in shot.frames])
     rows_of = _index_rows(shots, frames)
@@ -50,11 +50,11 @@ def gather_labels(
     for name in (name for name, column in schema.columns.items() if column.gaps):
         flags = [index.has(own, rows) for own, (index, rows) in _by_shot(name, shots, schema)]
         exact[presence_key(name)] = np.concatenate(flags)
-    return Labels(cameras, exact, first)
+    return BatchLabels(cameras, exact, first)
 
 
 def source_cameras(
-    shots: Sequence[Shot], stretches: Sequence[Stretch], labels: Labels, setup: Setup
+    shots: Sequence[Shot], stretches: Sequence[Stretch], labels: BatchLabels, setup: Setup
 ) -> SourceCameras:
     """What the recipe draws for."""
     frames = labels.exact["frame"]

@@ -30,7 +30,7 @@ class OptionalStage(ABC):
         """On a worker thread, for each shot. A DamagedDataError marks its clip as damaged."""
 
     def to_upload(self, geometry: Geometry, world_from_first: Floats | None) -> Tensors:
-        """On a worker thread, once all shots are loaded. See `Labels`; here it is by shot."""
+        """On a worker thread, once all shots are loaded. `world_from_first` is by shot."""
         return []
 
     @abstractmethod
@@ -86,9 +86,8 @@ class StageRun:
         if not isinstance(values, Tensor):
             texts = dict(zip(self.places.tolist(), values, strict=True))
             return [texts.get(shot, "") for shot in range(self._count)]
-        spread = self._context.transfer.empty(
-            (self._count, *values.shape[1:]), values.dtype
-        ).zero_()
+        shape = self._count, *values.shape[1:]
+        spread = self._context.transfer.empty(shape, values.dtype).zero_()
         if len(values):
             put_rows(spread, self.places, values)
         return spread

@@ -78,6 +78,5 @@ def pick(maps: Tensor, places: Tensor | None) -> Tensor:
     flat = maps.flatten(-2)
     if places is None:
         return flat
-    return flat.gather(
-        -1, places.view(len(flat), *[1] * (flat.ndim - 2), -1).expand(*flat.shape[:-1], -1)
-    )
+    for_each_map = places.view(len(flat), *[1] * (flat.ndim - 2), -1)
+    return flat.gather(-1, for_each_map.expand(*flat.shape[:-1], -1))

@@ -71,11 +71,8 @@ def _bind(
         found = (by_x * x).addcmul_(by_y, y).addcmul_(by_z, z)
         fits = (found[2].abs() <= MAX_HEIGHT).logical_and_(number > 0)
         if best:
-            face, found, fits = (
-                face.where(fits, best[0]),
-                found.where(fits, best[1]),
-                fits | best[2],
-            )
+            face, found = face.where(fits, best[0]), found.where(fits, best[1])
+            fits = fits | best[2]
         best = face, found, fits
     assert best
     face, found, accepted = best

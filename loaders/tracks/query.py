@@ -77,10 +77,8 @@ def query_tracks(
     with torch.no_grad(), full_precision(batch["K"].device):
         if source_time is None:
             own = of_view(source_view, "tracks", "tracks_valid")
-            world, valid = (
-                pick(own["tracks"][:, target_time], places),
-                pick(own["tracks_valid"], places),
-            )
+            world = pick(own["tracks"][:, target_time], places)
+            valid = pick(own["tracks_valid"], places)
         else:
             own = of_view(source_view, "bindings", *VIEW_KEYS, *MESH_KEYS)
             scale = batch.get("length_scale")  # a binding is tested in metres

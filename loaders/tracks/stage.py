@@ -53,9 +53,8 @@ class TrackStage(OptionalStage):
             context.fetcher.start((shot.dataset, p.span) for own in places.values() for p in own)
             for shot, places in zip(shots, self._places, strict=True)
         ]
-        self._shots_by_size = list(
-            group_rows(np.array([s.scene.info.size for s in shots])).values()
-        )
+        sizes = np.array([shot.scene.info.size for shot in shots])
+        self._shots_by_size = list(group_rows(sizes).values())
         self._surfaces: dict[int, Surface] = {}
 
     def _locate(self, shot: Shot) -> dict[str, list[Place]]:
@@ -177,10 +176,8 @@ class TrackStage(OptionalStage):
         empty, query = self.context.transfer.empty, self._query
         count, length, pixels = len(layers), self._length, math.prod(geometry.size)
         tracks = empty((count, length, 3, pixels), torch.float32)
-        valid, visible = (
-            empty((count, pixels), torch.bool),
-            empty((count, length, pixels), torch.bool),
-        )
+        valid = empty((count, pixels), torch.bool)
+        visible = empty((count, length, pixels), torch.bool)
         forms = geometry.lenses.forms
         for some in _pieces(count, geometry.size):
             own = {key: batch[key][some] for key in (*VIEW_KEYS, *MESH_KEYS)}

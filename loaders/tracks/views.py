@@ -102,9 +102,8 @@ class View:
 
 def _points_at_once(points: Tensor) -> int:
     """Of each of the (N, ..., P)."""
-    return max(
-        1, CPU_POINTS_AT_ONCE // len(points) if runs_on_cpu(points.device) else points.shape[-1]
-    )
+    count = CPU_POINTS_AT_ONCE // len(points) if runs_on_cpu(points.device) else points.shape[-1]
+    return max(1, count)
 
 
 def _lies_between(above: Tensor, values: Tensor, at_most: Tensor, *, out: Tensor) -> None:

@@ -12,11 +12,11 @@ import webdataset
 from loaders.augment.recipe import Recipe
 from loaders.interop.parallel import is_split_by_accelerate, ranks_of, ranks_of_framework
 from loaders.sampling.epoch import Epoch
-from loaders.sampling.order import Layout
+from loaders.sampling.order import EpochLayout
 from loaders.sampling.pace import Pace
 from loaders.sampling.plan import Plan
 from loaders.sampling.ranks import Ranks
-from loaders.sampling.schedule import Slot
+from loaders.sampling.schedule import Portion
 from loaders.sampling.settings import Bounds
 from loaders.sampling.shapes import Shape
 from loaders.sampling.where import Where
@@ -59,12 +59,11 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
     def ranks(self) -> Ranks:
         return ranks_of(*self._given_ranks)
 
-    def layout(self) -> Layout:
+    def layout(self) -> EpochLayout:
         world_size = self.ranks().world_size
         self._plan.check_one_size(self._batch_size)
-        return Pace(
-            self._plan, [self._shape], world_size, self._plan.default_shuffle_window
-        ).layout(0)
+        pace = Pace(self._plan, [self._shape], world_size, self._plan.default_shuffle_window)
+        return pace.layout(0)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = torch.utils.data.get_worker_info()
@@ -88,21 +87,21 @@ class BatchStream(torch.utils.data.IterableDataset[dict[str, Any]]):
             connections=WORKER_CONNECTIONS,
         )
         running = Pass(replace(self._setup, buffers=batch_buffers()), budget, CPU)
-        running.start(epoch.steps(Slot(int(row[0]), self._shape, row) for row in own), len(own))
+        running.start(epoch.steps(Portion(int(row[0]), self._shape, row) for row in own), len(own))
         try:
             for seed in seeds.tolist():
                 yield dict(running.take(), seed=seed)
         finally:
             running.close()
 
-    def _own_positions(self, layout: Layout, ranks: Ranks, key: Keys) -> Ints:
+    def _own_positions(self, layout: EpochLayout, ranks: Ranks, key: Keys) -> Ints:
         """(steps, batch size). Neighbours stay near, so that few shards are open at once."""
-        firsts = np.arange(ranks.rank * self._batch_size, layout.length, layout.slots)
+        firsts = np.arange(ranks.rank * self._batch_size, layout.length, layout.global_batch)
         own = (firsts[:, None] + np.arange(self._batch_size)).reshape(-1)
         own, random = own[own < layout.length], key.generator()
         own = np.roll(own, random.randint(len(own)))  # so that any clip may be left over
         own = own[np.argsort(np.arange(len(own)) + self._buffer * random.random_sample(len(own)))]
-        steps = layout.length // layout.slots
+        steps = layout.length // layout.global_batch
         return own[: steps * self._batch_size].reshape(steps, -1)
 
 
@@ -113,8 +112,8 @@ class Pipeline(webdataset.DataPipeline):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """Batches for each rank."""
-        layout: Layout = self.pipeline[0].layout()
-        return layout.length // layout.slots
+        layout: EpochLayout = self.pipeline[0].layout()
+        return layout.length // layout.global_batch
 
     def set_epoch(self, epoch: int) -> None:
         """Accelerate's DataLoaders call it on every rank before their first batch."""

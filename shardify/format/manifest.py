@@ -67,6 +67,11 @@ class SceneInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """Only if its frames differ in any of their sizes. The index then holds each frame's."""
 
     @property
+    def bound_bits(self) -> int:
+        """`bound_frames` as a number; 0 without tracks."""
+        return int(self.bound_frames or "0", 16)
+
+    @property
     def extreme_sizes(self) -> set[tuple[int, int]]:
         """Of its largest and its smallest picture."""
         return {self.size, self.smallest_size or self.size}

@@ -9,11 +9,11 @@ from functools import partial
 from shardify.common.settings import available_cores
 from shardify.format import Dataset
 from shardify.format.dataset import StoredScene
+from shardify.geometry.choosing import chosen_scenes
 from shardify.geometry.evidence import BetweenFrames, BetweenViews, Evidence
 from shardify.geometry.gathering import SceneEvidence, between_views, depth_of
 from shardify.geometry.judging import Verdict, judge
 from shardify.geometry.report import Report, SceneReport
-from shardify.geometry.sampling import chosen_scenes
 from shardify.storage.retry import stoppable_pool
 
 SCENES = 100
@@ -32,13 +32,14 @@ class _Effort:
 
 def check_geometry(dataset: Dataset, count: int = SCENES, workers: int | None = None) -> Report:
     """Of up to `count` scenes."""
-    return _check(dataset, dataset.scenes, count, _Effort(6, True), workers)
+    return _check(dataset, dataset.scenes, count, _Effort(frames=6, is_thorough=True), workers)
 
 
 def check_quickly(dataset: Dataset, scenes: Sequence[StoredScene], workers: int) -> Report:
     """It reads a small share of what converting those `scenes` did."""
     count = 1 + sum(scene.info.frames for scene in scenes) // FRAMES_FOR_A_QUICK_SCENE
-    return _check(dataset, scenes, min(count, MOST_QUICK_SCENES), _Effort(5, False), workers)
+    effort = _Effort(frames=5, is_thorough=False)
+    return _check(dataset, scenes, min(count, MOST_QUICK_SCENES), effort, workers)
 
 
 def _check(

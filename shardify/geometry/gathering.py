@@ -12,6 +12,7 @@ from shardify.format.dataset import StoredScene, naming_sample
 from shardify.format.decoder import Decoder
 from shardify.format.mesh import decode_head, decode_vertices, head_span
 from shardify.geometry.carrying import Viewpoint
+from shardify.geometry.choosing import FARTHEST_IN_TIME, chosen_frames, nearest_first
 from shardify.geometry.depth_grid import DepthGrid, depth_column
 from shardify.geometry.evidence import (
     POINTS_A_FRAME,
@@ -22,7 +23,6 @@ from shardify.geometry.evidence import (
     Evidence,
     StoredCamera,
 )
-from shardify.geometry.sampling import FARTHEST_IN_TIME, chosen_frames, nearest_first
 from shardify.geometry.sightings import FRAME, PLACE, POINT
 from shardify.kinds.depth import Depth
 from shardify.lenses import lens_models
@@ -84,7 +84,7 @@ class SceneEvidence:
         return AgainstPoints(frames) if frames else None
 
     def against_meshes(self) -> Evidence | None:
-        bits = int(self.scene.info.bound_frames or "0", 16)
+        bits = self.scene.info.bound_bits
         if "tracks" not in self.scene.info.fields:
             return None
         bound = [frame for frame in np.flatnonzero(self.usable).tolist() if bits >> frame & 1]
@@ -98,9 +98,8 @@ class SceneEvidence:
         )
         viewpoint = Viewpoint.of(K, lens_models()[model], parameters, self.poses[frame])
         size, original = self._sizes(frame)
-        return StoredCamera(
-            cast(Viewpoint, viewpoint), (size[1] / original[1], size[0] / original[0])
-        )
+        pixel = size[1] / original[1], size[0] / original[0]
+        return StoredCamera(cast(Viewpoint, viewpoint), pixel)
 
     def depth_grid(self, frame: int, side: int = GRID_SIDE) -> DepthGrid:
         assert self._depth

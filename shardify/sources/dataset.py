@@ -161,7 +161,7 @@ def _details(scene: StoredScene, index: Index, fields: Collection[str]) -> Scene
     if notes and "tracks" not in fields:  # `instance` still counts in the objects
         notes = replace(notes, objects=tuple(SceneObject(o.name, None) for o in notes.objects))
     if "tracks" in fields and info.bound_frames is not None:
-        bits = int(info.bound_frames, 16)
+        bits = info.bound_bits
         bound = tuple(frame for frame in range(info.frames) if bits >> frame & 1)
     lacks = tuple(field for field in fields if field not in info.fields)
     return SceneDetails(

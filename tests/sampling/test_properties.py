@@ -63,7 +63,7 @@ def shape_of(step):
 
 
 def positions(ranks):
-    return sorted(p for steps in ranks for step in steps for p in step.slot.positions.tolist())
+    return sorted(p for steps in ranks for step in steps for p in step.portion.positions.tolist())
 
 
 def contents(steps):

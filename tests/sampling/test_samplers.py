@@ -110,7 +110,7 @@ def test_views_are_filled_with_the_same_cameras_later(rigs):
 def test_every_shape_gets_its_share_even_of_short_epochs(videos):
     loader = make(videos, scenes="long", clip_length=(2, 9), clip_hop=7, frames_per_batch=12)
     epochs = [planned(loader) for _ in range(160)]
-    lengths = Counter(step.slot.shape.length for steps in epochs for step in steps)
+    lengths = Counter(step.portion.shape.length for steps in epochs for step in steps)
 
     assert {len(steps) for steps in epochs} == {len(loader)} == {4}
     assert set(lengths) == set(range(2, 10)) and min(lengths.values()) > 60
