@@ -135,9 +135,9 @@ def changing_shapes(dataset: Path, drawn: bool) -> None:
     sizes = {"area": (100_000, 255_000), "aspect": (0.5, 2)}
     shapes = {"clip_length": (2, 24), "size": sizes} if drawn else {"size": (504, 504)}
     loader = ClipLoader(dataset, frames_per_batch=48, steps_per_epoch=23, device="cpu", **shapes)
-    used = [max(megabytes() for _ in loader) for _ in range(6)]
+    used = [max(megabytes() for _ in loader) for _ in range(20)][3::4]
     label = "drawn shapes" if drawn else "one shape"
-    print(f"  MB in epochs 1 to 6, {label}:", *(f"{size:.0f}" for size in used), flush=True)
+    print(f"  MB in epochs 4, 8, ... 20, {label}:", *(f"{size:.0f}" for size in used), flush=True)
 
 
 def in_new_process(check: Callable[..., None], *arguments: object) -> None:

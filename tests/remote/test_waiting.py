@@ -1,5 +1,6 @@
 """Every wait of a read ends when its owner abandons it, and no read needs a thread of its own."""
 
+import contextlib
 import signal
 import socket
 import subprocess
@@ -64,7 +65,12 @@ def test_abandoned_hub_calls(hub, silence):
     hub.commit("lab/shards", {"a.tar": b"a"})
     store, asked = open_store(URL), threading.Event()
     hub.refusal = lambda _: asked.set() or silence()
-    threading.Thread(target=store.read, args=("a.tar",), daemon=True).start()
+
+    def read_until_the_server_goes():
+        with contextlib.suppress(ShardifyError):
+            store.read("a.tar")
+
+    threading.Thread(target=read_until_the_server_goes, daemon=True).start()
     assert asked.wait(5)
 
     assert_ends_when_abandoned(lambda: store.read("a.tar"))  # behind that thread's resolve
