@@ -100,8 +100,8 @@ class DatasetClips:
 
     def overlaps(self, clips: Ints) -> Ints:
         """Unshuffled: for each, how many of the clips before it may share frames with it."""
-        sequences = self._firsts.searchsorted(clips, "right") - 1
-        return np.asarray(np.minimum(self._overlaps[sequences], clips - self._firsts[sequences]))
+        sequences, numbers = self._split_by_count(clips)
+        return np.asarray(np.minimum(self._overlaps[sequences], numbers))
 
     @lazy
     def _overlaps(self) -> Ints:
@@ -130,14 +130,17 @@ class DatasetClips:
     def _split(self, clips: Ints, cycle_keys: Keys) -> tuple[Ints, Ints]:
         """Each one's sequence, and its number there."""
         if not self._share:
-            sequences = self._firsts.searchsorted(clips, "right") - 1
-            return sequences, clips - self._firsts[sequences]
+            return self._split_by_count(clips)
         # Evenly through a sequence's clips: a long one skips some, and a short one repeats all.
         sequences, turns = np.divmod(clips, self._share)
         counts = self._counts[sequences]
         chances = cycle_keys.child("share").child(sequences).uniform()[0]
         offsets = (chances * counts).astype(np.int64)
         return sequences, (turns * counts + offsets) // self._share
+
+    def _split_by_count(self, clips: Ints) -> tuple[Ints, Ints]:
+        sequences = self._firsts.searchsorted(clips, "right") - 1
+        return sequences, clips - self._firsts[sequences]
 
     def _shifts(self, cycle_keys: Keys, sequences: Ints) -> Floats:
         shifts = cycle_keys.child("offset").child(sequences).uniform()[0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from loaders.sampling.order import MIX_BLOCK, EpochLayout
 from loaders.sampling.plan import Plan
-from loaders.sampling.schedule import Schedule, batch_size_varies
+from loaders.sampling.schedule import Schedule, batch_size_varies, least_global_batch
 from loaders.sampling.shapes import Rounds, Shape, steps_within
 from shardify.common.errors import SettingError
 from shardify.common.keyed import Keys
@@ -42,7 +42,7 @@ class Pace:
             length = self.world_size * Rounds(self.shapes, steps, self._key(epoch)).at(steps)[1]
         return EpochLayout(
             length,
-            self.world_size * (1 if batch_size_varies(self.shapes) else self.shapes[0].clips),
+            least_global_batch(self.shapes, self.world_size),
             self.shuffle_window,
             self.mix_block,
             self.plan.runs(self.world_size),

@@ -25,6 +25,11 @@ def batch_size_varies(shapes: list[Shape]) -> bool:
     return shapes[0].clips != shapes[-1].clips
 
 
+def least_global_batch(shapes: list[Shape], world_size: int) -> int:
+    """What every step's clips are a multiple of."""
+    return world_size * (1 if batch_size_varies(shapes) else shapes[0].clips)
+
+
 class Schedule:
     """The same on every rank."""
 
@@ -46,7 +51,7 @@ class Schedule:
         self._start = self._skipped * world_size if start is None else start
         # After a change of world size, a last step takes what is left, and is filled up. A
         # shuffled loader of one shape drops it, as it does in every epoch.
-        unit = world_size * (1 if self._varies else shapes[0].clips)
+        unit = least_global_batch(shapes, world_size)
         whole, rest = divmod(max(0, layout.length - self._start), unit)
         units = whole + bool(rest and (len(shapes) > 1 or not shuffled))
         self._end = self._start + units * unit

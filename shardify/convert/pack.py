@@ -31,12 +31,13 @@ class _Shard(ExitStack):
         self._digest = hashlib.sha256()
         self._hashing: deque[Future[None]] = deque()
         self._waiting: list[bytes] = []
-        self._written = 0
+        self._waiting_bytes = 0
 
     def write(self, pieces: list[bytes]) -> None:
         self._waiting += pieces
-        self.size += sum(map(len, pieces))
-        if self.size - self._written >= HASHED_AT_ONCE:
+        self.size += (added := sum(map(len, pieces)))
+        self._waiting_bytes += added
+        if self._waiting_bytes >= HASHED_AT_ONCE:
             self._flush()
 
     def finish(self) -> ShardInfo:
@@ -47,9 +48,10 @@ class _Shard(ExitStack):
 
     def _flush(self) -> None:
         """Hashing takes longer than reading and writing together, so it runs beside them."""
-        pieces, self._waiting, self._written = self._waiting, [], self.size
-        if sum(map(len, pieces)) < SMALL_PIECE * len(pieces):  # each would give up the GIL
+        pieces = self._waiting
+        if self._waiting_bytes < SMALL_PIECE * len(pieces):  # each would give up the GIL
             pieces = [b"".join(pieces)]
+        self._waiting, self._waiting_bytes = [], 0
         self._hashing.append(self._hasher.submit(self._hash, pieces))
         for piece in pieces:
             self._file.write(piece)

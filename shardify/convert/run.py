@@ -129,9 +129,8 @@ def _complete(job: Job, files: dict[str, FileInfo], manifest: Manifest | None) -
     job.ledger.check_vacant(files)
     try:
         with job.locked(), job.ledger.claimed(job.identity, *job.options.part_numbers):
-            files = (
-                job.store.files_by_path()
-            )  # another job may have come and gone since the first look
+            # Another job may have come and gone since the first look.
+            files = job.store.files_by_path()
             if MANIFEST not in files:
                 job.ledger.check_vacant(files)
                 return _work(job)

@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardify.common.arrays import Array, Size
-from shardify.sources.base import BadSceneError, Camera, LazyFrame, SceneDetails, reading
+from shardify.sources.base import (
+    BadSceneError,
+    Camera,
+    LazyFrame,
+    SceneDetails,
+    SettledCall,
+    reading,
+)
 from shardify.sources.layout import pairing
 from shardify.sources.layout.cameras import intrinsics_of, pose_of
 from shardify.sources.layout.documents import AbsentKeyError, names_in, parse, pick
@@ -189,7 +195,7 @@ class _Reader:
             del files["depth"]
             self._workspace.note_gap("Frames whose depth is therefore left out", files["rgb"].place)
         factor = rows["depth.times"].numbers["factor"] if "depth.times" in rows else 1.0
-        return partial(read_frame, self._layout, files, camera, size, factor)
+        return SettledCall(read_frame, self._layout, files, camera, size, factor)
 
     def _camera(self, rows: Mapping[str, Row]) -> tuple[Camera, Size | None]:
         layout, camera, size = self._layout, Camera(None, None), None
